@@ -1,0 +1,51 @@
+"""Linear-Gaussian policy fitting and trajectory optimisation in JAX."""
+
+from jaxpolicy.control.expansion import linearize, quadratize
+from jaxpolicy.control.ilqr import ILQRInfo, ilqr
+from jaxpolicy.control.kl_step import KLStepInfo, kl_step
+from jaxpolicy.control.lqr import LQRInfo, lqr
+from jaxpolicy.control.propagation import expected_cost, marginals, trajectory_kl
+from jaxpolicy.control.rollout import rollout
+from jaxpolicy.control.steady import SteadyInfo, steady_lqr
+from jaxpolicy.fitting.affine import (
+    FitInfo,
+    fit_affine,
+    fit_moments,
+    fit_with_prior,
+    standard_errors,
+)
+from jaxpolicy.fitting.moments import Moments, moments
+from jaxpolicy.vocabulary.cost import QuadraticCost
+from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, linear_dynamics
+from jaxpolicy.vocabulary.status import Info, Status, StatusError
+
+__all__ = [
+    "FitInfo",
+    "Gaussian",
+    "ILQRInfo",
+    "Info",
+    "KLStepInfo",
+    "LQRInfo",
+    "LinearGaussian",
+    "Moments",
+    "QuadraticCost",
+    "Status",
+    "StatusError",
+    "SteadyInfo",
+    "expected_cost",
+    "fit_affine",
+    "fit_moments",
+    "fit_with_prior",
+    "ilqr",
+    "kl_step",
+    "linear_dynamics",
+    "linearize",
+    "lqr",
+    "marginals",
+    "moments",
+    "quadratize",
+    "rollout",
+    "standard_errors",
+    "steady_lqr",
+    "trajectory_kl",
+]

@@ -1,0 +1,1 @@
+"""From models and costs to controllers."""

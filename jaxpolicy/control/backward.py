@@ -1,0 +1,115 @@
+"""The Riccati recursion, which every solver over time shares.
+
+Each quadratic is one symmetric matrix over (u, x, 1), so a step is two products and one solve:
+
+    H = C + Fᵀ V F,     [K, k] = −Huu⁻¹ Hu·,     V ← H·· + H·u [K, k]
+
+C is twice the stage cost, F maps (u, x, 1) to (x', 1), and V is twice the cost to go.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from jaxpolicy.control.box import solve_within, uncoupled
+from jaxpolicy.foundations.factor import whiten
+from jaxpolicy.foundations.linalg import diagonal, epsilon, gram, matvec, symmetrize
+from jaxpolicy.foundations.recursion import solve_rows, transposed_product
+from jaxpolicy.vocabulary.cost import QuadraticCost
+
+
+class Recursion(NamedTuple):
+    """What a backward pass finds at each step."""
+
+    K: Float[Array, "T m n"]
+    k: Float[Array, "T m"]
+    curvature: Float[Array, "T m m"]  # Quu, with a saturated action uncoupled from the others
+    pivots: Float[Array, "T m"]  # of the curvature: a minimum exists if all are positive
+    free: Bool[Array, "T m"]  # which actions are not held at a limit
+    values: Float[Array, "T+1 n+1 n+1"]  # the cost to go is ½ (x, 1)ᵀ V (x, 1)
+
+    def covariance(self, temperature: Array) -> Float[Array, "T m m"]:
+        """temperature · Quu⁻¹."""
+        return temperature * gram(whiten(self.curvature)[0].mT)
+
+
+def backward_pass(
+    jacobian: Float[Array, "*T n n+m"],
+    drift: Float[Array, "*T n"],
+    cost: QuadraticCost,
+    horizon: int,
+    *,
+    damping: Array | None = None,
+    bounds: tuple[Float[Array, "T m"], Float[Array, "T m"]] | None = None,
+    held: Bool[Array, "T m"] | None = None,
+) -> Recursion:
+    """Minimise a checked cost under x' = jacobian (x, u) + drift.
+
+    Args:
+        damping: Adds this multiple of each action's own curvature to it, so has no units.
+        bounds: Limits on k, which must enclose 0.
+        held: Without `bounds`, the actions to keep at 0.
+    """
+    n, m = cost.S.shape[-2:]
+    dtype = jacobian.dtype
+    terms = (jacobian, drift, cost.Q, cost.R, cost.S, cost.q, cost.r, cost.constant)
+    timed = [term.ndim > axes for term, axes in zip(terms, (2, 1, 2, 2, 2, 1, 1, 0), strict=True)]
+
+    def step(value: Array, inputs: tuple) -> tuple[Array, tuple]:
+        now, bound, hold = inputs
+        AB, c, Q, R, S, q, r, constant = (
+            always if given is None else given for always, given in zip(terms, now, strict=True)
+        )
+        F = jnp.block([[AB[:, n:], AB[:, :n], c[:, None]], [jnp.eye(1, m + n + 1, m + n, dtype)]])
+        C = _bordered(jnp.block([[symmetrize(R), S.T], [S, Q]]), jnp.concatenate([r, q]), constant)
+        H = C + transposed_product(transposed_product(value, F), F)
+        rows = H[:m]
+        if damping is not None:
+            size = jnp.abs(diagonal(R)) + jnp.abs(diagonal(H[:m, :m] - R))
+            rows += (
+                jnp.eye(*rows.shape, dtype=dtype) * damping * jnp.where(size > 0, size, 1)[:, None]
+            )
+        curvature = rows[:, :m]
+        if bound is None:
+            free = jnp.ones(m, bool) if hold is None else ~hold
+            if hold is not None:
+                curvature = uncoupled(curvature, free)
+                rows = jnp.concatenate([curvature, jnp.where(free[:, None], rows[:, m:], 0)], 1)
+            solved, pivots = solve_rows(rows)
+            gain = -solved
+            value = H[m:, m:] + transposed_product(rows[:, m:], gain)
+        else:
+            gain, pivots, free, curvature = solve_within(rows, *bound)
+            slope = rows[:, m:] + transposed_product(rows[:, :m], gain)  # 0 for a free action
+            value = (
+                H[m:, m:] + transposed_product(rows[:, m:], gain) + transposed_product(gain, slope)
+            )
+        value = symmetrize(value)
+        return value, (gain, curvature, pivots, free, value)
+
+    final = _bordered(symmetrize(cost.Q_final), cost.q_final, cost.constant_final)
+    varying = [term if has_time else None for term, has_time in zip(terms, timed, strict=True)]
+    gain, curvature, pivots, free, values = lax.scan(
+        step, final, (varying, bounds, held), horizon, reverse=True
+    )[1]
+    values = jnp.concatenate([values, final[None]])
+    return Recursion(gain[..., :n], gain[..., n], curvature, pivots, free, values)
+
+
+def has_minimum(recursion: Recursion, jacobian: Array, cost: QuadraticCost) -> Bool[Array, ""]:
+    """Whether every step has a minimum that stands clear of rounding.
+
+    A cost to go that is huge along a mode that no action reaches leaves only rounding in BᵀPB.
+    """
+    n = jacobian.shape[-2]
+    jacobian, cost, values = jax.tree.map(lax.stop_gradient, (jacobian, cost, recursion.values))
+    reach = matvec(jacobian[..., n:].mT ** 2, jnp.abs(diagonal(values)[1:, :n]))
+    noise = epsilon(values) ** (2 / 3) * (reach + jnp.abs(diagonal(cost.R)))
+    return (recursion.pivots > noise).all() & jnp.isfinite(values[0]).all()
+
+
+def _bordered(matrix: Array, vector: Array, constant: Array) -> Array:
+    return jnp.block([[matrix, vector[:, None]], [vector[None], 2 * constant[None, None]]])

@@ -1,0 +1,107 @@
+"""The optimal controller for linear dynamics and a quadratic cost, over a finite horizon."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from jaxpolicy.control.backward import backward_pass, has_minimum
+from jaxpolicy.control.problem import checked_problem
+from jaxpolicy.foundations.checks import as_floats, checked_scalar
+from jaxpolicy.foundations.lanes import all_finite, select
+from jaxpolicy.foundations.linalg import matvec
+from jaxpolicy.foundations.solver import one_by_one
+from jaxpolicy.vocabulary.cost import QuadraticCost
+from jaxpolicy.vocabulary.gaussian import LinearGaussian
+from jaxpolicy.vocabulary.status import Info, Status, first_status
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class LQRInfo(Info):
+    """How `lqr` went, and its value function Vₜ(x) = ½ xᵀPₜx + pₜᵀx + constantₜ for t = 0 … T.
+
+    Attributes:
+        value: P, `[T+1, n, n]`.
+        value_linear: p, `[T+1, n]`.
+        value_constant: `[T+1]`. It includes the dynamics' noise and the entropy term.
+    """
+
+    value: Float[Array, "T+1 n n"]
+    value_linear: Float[Array, "T+1 n"]
+    value_constant: Float[Array, " T+1"]
+
+    _advice: ClassVar = {
+        Status.INVALID_INPUT: (
+            "the dynamics or the cost hold NaN or inf, or the temperature is negative. "
+            "If the dynamics were fitted, check that fit's info."
+        ),
+        Status.NOT_POSITIVE_DEFINITE: (
+            "R + BᵀPB is not positive definite at some step, or is lost in rounding, so no minimum "
+            "can be found. Make R positive definite, add QuadraticCost.near(policy, weight), or "
+            "remove any unstable mode that no action reaches."
+        ),
+    }
+
+    def cost_to_go(self, x: ArrayLike, t: Any = 0) -> Float[Array, "..."]:
+        """Vₜ(x) for `x[..., n]`: the expected cost from step t on, less temperature · entropy."""
+        (x,) = as_floats(x)
+        slope = 0.5 * matvec(self.value[t], x) + self.value_linear[t]
+        return jnp.sum(x * slope, axis=-1) + self.value_constant[t]
+
+
+def lqr(
+    dynamics: LinearGaussian,
+    cost: QuadraticCost,
+    *,
+    horizon: int | None = None,
+    temperature: ArrayLike = 0.0,
+) -> tuple[LinearGaussian, LQRInfo]:
+    """Minimise E[cost] − temperature · entropy under x' ~ N(A x + B u + c, W).
+
+        Quu = R + BᵀP'B,   K = −Quu⁻¹ (Sᵀ + BᵀP'A),   cov = temperature · Quu⁻¹
+
+    Args:
+        dynamics: `K[T, n, n+m]`, or `K[n, n+m]` if constant.
+        cost: With or without a time axis.
+        horizon: T, needed only if nothing has a time axis.
+
+    Returns:
+        A policy with `K[T, m, n]`, and an `LQRInfo` with the value function.
+    """
+    horizon, (dynamics, cost) = checked_problem(horizon, dynamics=dynamics, cost=cost)
+    cold = isinstance(temperature, (int, float)) and temperature == 0
+    heat = None if cold else checked_scalar("temperature", temperature, dynamics.K.dtype)
+    return _lqr((dynamics, cost, heat), horizon=horizon)
+
+
+def _solve(
+    problem: tuple[LinearGaussian, QuadraticCost, Array | None], horizon: int
+) -> tuple[LinearGaussian, LQRInfo]:
+    dynamics, cost, temperature = problem
+    found = backward_pass(dynamics.K, dynamics.k, cost, horizon)
+    P, p = found.values[:, :-1, :-1], found.values[:, :-1, -1]
+    extra = 0.5 * jnp.sum(P[1:] * dynamics.cov, axis=(-2, -1))
+    cov, valid = jnp.zeros_like(found.curvature), all_finite(dynamics.cov)
+    if temperature is not None:
+        cov = found.covariance(temperature)
+        valid &= (temperature >= 0) & (temperature < jnp.inf)
+        spread = 2 * math.pi * jnp.where(temperature > 0, temperature, 1) / found.pivots
+        extra -= 0.5 * temperature * jnp.log(spread).sum(-1)
+    constant = 0.5 * found.values[:, -1, -1] + jnp.pad(lax.cumsum(extra, reverse=True), (0, 1))
+    solved = valid & has_minimum(found, dynamics.K, cost)
+    # A NaN or inf anywhere reaches the first value, so the inputs need a look only after a failure.
+    valid = lax.cond(solved, lambda: True, lambda: valid & all_finite((dynamics, cost)))
+    status = first_status((~valid, Status.INVALID_INPUT), (~solved, Status.NOT_POSITIVE_DEFINITE))
+    policy, value = select(
+        solved, (LinearGaussian(found.K, found.k, cov), (P, p, constant)), jnp.nan
+    )
+    return policy, LQRInfo(status, *value)
+
+
+_lqr = one_by_one("jaxpolicy_lqr", _solve, static=("horizon",))

@@ -1,0 +1,64 @@
+"""Checking that the parts of a control problem describe the same system and horizon."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxpolicy.foundations.checks import float_dtype, require_shape, shape_error
+from jaxpolicy.vocabulary.cost import QuadraticCost
+from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
+
+
+def checked_problem(horizon: int | None = None, **parts: Any) -> tuple[int, list[Any]]:
+    """The horizon, and the parts in the order given, all of one dtype.
+
+    `dynamics` is required. `cost` is a `QuadraticCost`, `start` a `Gaussian`, and any other name
+    a policy.
+    """
+    for name, part in parts.items():
+        kind = {"cost": QuadraticCost, "start": Gaussian}.get(name, LinearGaussian)
+        if not isinstance(part, kind):
+            raise TypeError(f"`{name}` must be a {kind.__name__}, not a {type(part).__name__}.")
+        parts[name] = part.checked() if isinstance(part, QuadraticCost) else part.checked(name)
+    gain = parts["dynamics"].K
+    n, m = gain.shape[-2], gain.shape[-1] - gain.shape[-2]
+    if m < 1:
+        mend = "Dynamics map the concatenation (x, u) to the next state: see linear_dynamics."
+        raise shape_error("dynamics.K", gain.shape, "(T, n, n + m)", mend)
+    sizes = f"The dynamics have n = {n} and m = {m}. For a batch of problems, use vmap."
+    horizons = {"horizon": horizon}
+    for name, part in parts.items():
+        if name == "start":
+            require_shape("start.mean", part.mean, (n,), sizes)
+        elif name == "cost":
+            require_shape("cost.Q", part.Q, (*part.Q.shape[:-2], n, n), sizes)
+            require_shape("cost.R", part.R, (*part.R.shape[:-2], m, m), sizes)
+            horizons[name] = part.horizon
+        else:
+            shape = (n, n + m) if name == "dynamics" else (m, n)
+            require_shape(f"{name}.K", part.K, (*part.K.shape[:-2][-1:], *shape), sizes)
+            horizons[name] = len(part.K) if part.K.ndim == 3 else None
+    dtype = float_dtype(*jax.tree.leaves(parts))
+    cast = jax.tree.map(lambda a: a if a.dtype == dtype else a.astype(dtype), list(parts.values()))
+    return common_horizon(**horizons), cast
+
+
+def common_horizon(**horizons: int | None) -> int:
+    """The one horizon that the named arguments agree on; `None` stands for no time axis."""
+    known = {name: steps for name, steps in horizons.items() if steps is not None}
+    if not known:
+        raise ValueError(
+            "Nothing has a time axis, so the horizon is unknown. Pass horizon=T, "
+            "or give one argument a leading axis of T steps."
+        )
+    if len(set(known.values())) > 1 or min(known.values()) < 1:
+        raise ValueError(f"The arguments need one horizon of at least 1 step, but have {known}.")
+    return max(known.values())
+
+
+def over_time(model: LinearGaussian, horizon: int) -> LinearGaussian:
+    """A checked model with a time axis, repeated if it had none."""
+    if model.K.ndim == 3:
+        return model
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (horizon, *leaf.shape)), model)

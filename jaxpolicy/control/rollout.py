@@ -1,0 +1,92 @@
+"""Running a policy through a simulator."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from jaxpolicy.control.problem import common_horizon, over_time
+from jaxpolicy.foundations.checks import as_floats, checked_limits, require_shape, shape_error
+from jaxpolicy.foundations.solver import STEP_INDEX, Traced
+from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
+
+
+def rollout(
+    key: Array | None,
+    step: Callable[..., Array],
+    policy: LinearGaussian | Callable[[Array, Array], Array],
+    x0: ArrayLike,
+    *,
+    limits: tuple[ArrayLike, ArrayLike] | None = None,
+    step_key: Array | None = None,
+    horizon: int | None = None,
+) -> tuple[Float[Array, "T+1 n"], Float[Array, "T m"]]:
+    """Simulate uₜ ~ N(Kₜ xₜ + kₜ, covₜ) and xₜ₊₁ = step(xₜ, clip(uₜ), t) from `x0[n]`.
+
+    For several rollouts, `vmap` over `key` and `x0`.
+
+    Args:
+        key: For the action noise. `None` applies the mean action.
+        step: `step(x, u, t)`, or `step(key, x, u, t)` if `step_key` is given.
+        policy: A `LinearGaussian`, or a deterministic function `policy(x, t)`.
+        limits: `(low[m], high[m])`. They clip what `step` sees, not what is recorded.
+        step_key: For the simulator's noise, which is independent of the action noise even if the
+            two keys are equal.
+        horizon: T, needed if the policy has no time axis.
+
+    Returns:
+        `states[T+1, n]`, and the commanded `actions[T, m]`.
+    """
+    (x0,) = as_floats(x0)
+    if x0.ndim != 1:
+        raise shape_error("x0", x0.shape, "(n,)", "For several start states, use vmap.")
+    if isinstance(policy, LinearGaussian):
+        policy = policy.checked()
+        shape = (*policy.K.shape[:-2][-1:], policy.K.shape[-2], len(x0))
+        require_shape(
+            "policy.K", policy.K, shape, f"x0 has {len(x0)} entries. For a batch, use vmap."
+        )
+        x0, m = as_floats(x0, policy.K)[0], shape[-2]
+        horizon = common_horizon(horizon=horizon, policy=shape[0] if len(shape) == 3 else None)
+    else:
+        horizon = common_horizon(horizon=horizon)
+        policy = Traced.of("policy", policy, None, x0, STEP_INDEX)
+        if len(policy.shape) != 1:
+            raise shape_error("policy(...)", policy.shape, "(m,)", "Return a vector of actions.")
+        m = policy.shape[0]
+    keyed = () if step_key is None else (step_key,)
+    step = Traced.of(
+        "step", step, x0.shape, *keyed, x0, jax.ShapeDtypeStruct((m,), x0.dtype), STEP_INDEX
+    )
+    return _rollout(key, step, policy, x0, checked_limits(limits, m, x0.dtype), step_key, horizon)
+
+
+@partial(jax.jit, static_argnames="horizon")
+def _rollout(
+    key: Array | None,
+    step: Traced,
+    policy: LinearGaussian | Traced,
+    x0: Array,
+    limits: tuple[Array, Array] | None,
+    step_key: Array | None,
+    horizon: int,
+) -> tuple[Array, Array]:
+    feedback = None
+    if isinstance(policy, LinearGaussian):
+        policy = over_time(policy, horizon)
+        noisy = Gaussian(policy.k, policy.cov)
+        feedback = policy.K, policy.k if key is None else noisy.sample(jax.random.fold_in(key, 0))
+    keys = () if step_key is None else (jax.random.split(jax.random.fold_in(step_key, 1), horizon),)
+
+    def advance(x: Array, inputs: Any) -> tuple[Array, tuple[Array, Array]]:
+        t, feedback, key = inputs
+        u = policy(x, t) if isinstance(policy, Traced) else (feedback[0] * x).sum(-1) + feedback[1]
+        return step(*key, x, u if limits is None else jnp.clip(u, *limits), t), (x, u)
+
+    last, (states, actions) = lax.scan(advance, x0, (jnp.arange(horizon), feedback, keys))
+    return jnp.concatenate([states, last[None]]), actions

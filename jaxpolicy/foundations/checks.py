@@ -1,0 +1,119 @@
+"""Turning what callers pass into arrays, and saying what is wrong when that cannot be done."""
+
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# Rounding to float32 may move a sample by this share of its coordinate's range, and no more.
+_TOLERATED_ROUNDING = 1e-3
+
+
+def as_array(value: Any) -> Array:
+    """Accept JAX and NumPy arrays, numbers, lists and data frames."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, (bool, int, float, list, tuple)):
+        return jnp.asarray(value)
+    host = np.asarray(value)
+    # A data frame with mixed column types arrives as objects.
+    return jnp.asarray(host.astype(float) if host.dtype == object else host)
+
+
+def float_dtype(*arrays: Array) -> np.dtype:
+    """The dtype to compute in: the widest float among the arrays, and at least float32."""
+    if any(jnp.issubdtype(array.dtype, jnp.complexfloating) for array in arrays):
+        raise ValueError("Complex numbers are not supported: stack the real and imaginary parts.")
+    return jnp.promote_types(jnp.result_type(float, *arrays), jnp.float32)
+
+
+def as_floats(*values: Any) -> tuple[Array, ...]:
+    """The values as arrays of one floating dtype."""
+    arrays = [as_array(value) for value in values]
+    dtype = float_dtype(*arrays)
+    return tuple(cast(array, dtype) for array in arrays)
+
+
+def cast(value: Any, dtype: Any) -> Array:
+    """The value as an array of `dtype`, without a dispatch if it is one already."""
+    array = as_array(value)
+    return array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
+
+
+def shape_error(name: str, shape: tuple[int, ...], needed: str, mend: str) -> ValueError:
+    """The error for an argument of the wrong shape."""
+    return ValueError(f"`{name}` has shape {tuple(shape)} but needs {needed}. {mend}")
+
+
+def require_shape(name: str, array: Array, shape: tuple[int, ...], mend: str) -> None:
+    """Raise unless the array has exactly this shape."""
+    if array.shape != tuple(shape):
+        raise shape_error(name, array.shape, str(tuple(shape)), mend)
+
+
+def require_trailing(name: str, array: Array, trailing: tuple[int, ...], mend: str) -> None:
+    """Raise unless the array's last axes have these sizes."""
+    if array.shape[max(array.ndim - len(trailing), 0) :] != trailing:
+        raise shape_error(name, array.shape, f"(..., {', '.join(map(str, trailing))})", mend)
+
+
+def common_leading_shape(mend: str, **named: tuple[Array, int]) -> tuple[int, ...]:
+    """Broadcast the leading axes of named (array, number of trailing axes) pairs."""
+    leading = [array.shape[: array.ndim - trailing] for array, trailing in named.values()]
+    try:
+        return np.broadcast_shapes(*leading)
+    except ValueError:
+        shapes = ", ".join(f"`{name}` has shape {pair[0].shape}" for name, pair in named.items())
+        raise ValueError(f"The leading axes do not broadcast: {shapes}. {mend}") from None
+
+
+def checked_limits(limits: Any, size: int, dtype: Any) -> tuple[Array, Array] | None:
+    """`(low, high)` as two arrays of shape `(size,)`. A single number serves for every action."""
+    if limits is None:
+        return None
+    if not hasattr(limits, "__len__") or len(limits) != 2:
+        raise ValueError("`limits` must be a pair (low, high), each a number or one per action.")
+    low, high = (cast(bound, dtype) for bound in limits)
+    for name, bound in (("limits[0]", low), ("limits[1]", high)):
+        if bound.ndim:
+            require_shape(name, bound, (size,), "Pass (low, high) with one entry per action.")
+    return jnp.broadcast_to(low, size), jnp.broadcast_to(high, size)
+
+
+def checked_scalar(name: str, value: Any, dtype: Any) -> Array:
+    """The value as a scalar array."""
+    scalar = cast(value, dtype)
+    require_shape(name, scalar, (), "For several values, use vmap.")
+    return scalar
+
+
+def require_variation_survives(name: str, value: Any, axis: int, counted: Any = None) -> None:
+    """Raise if JAX's silent cast of host data to float32 would flatten it along `axis`.
+
+    `counted` marks the rows that matter, and has the value's shape without its last axis.
+    """
+    if isinstance(value, Array) or jax.dtypes.canonicalize_dtype(float) == np.float64:
+        return
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((value, counted))):
+        return
+    host = np.asarray(value)
+    if host.dtype.kind == "f" and host.dtype.itemsize <= 4:
+        return
+    host = host.astype(np.float64, copy=False)
+    rows = True if counted is None else (np.asarray(counted) != 0)[..., None]
+    with np.errstate(all="ignore"):
+        high = host.max(axis, where=rows, initial=-np.inf)
+        spread = high - host.min(axis, where=rows, initial=np.inf)
+        rounding = np.abs(host - host.astype(np.float32)).max(axis, where=rows, initial=0.0)
+        # A spread of a few float64 roundings is a constant, which float32 holds well enough.
+        lost = (rounding > _TOLERATED_ROUNDING * spread) & (spread > 1e-14 * np.abs(high))
+    if lost.any():
+        where = tuple(np.argwhere(lost)[0])
+        raise ValueError(
+            f"Coordinate {where[-1]} of `{name}` varies by {spread[where]:.3g} around "
+            f"{high[where]:.9g}, which float32 cannot hold. Call "
+            "jax.config.update('jax_enable_x64', True) at start-up, or subtract a reference value."
+        )

@@ -1,0 +1,157 @@
+"""Factorisations of small matrices, over any leading axes.
+
+They use array operations instead of LAPACK, whose call costs more than its arithmetic at these
+sizes, and whose batched calls can deadlock each other on JAX 0.10.2.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxpolicy.foundations.linalg import (
+    diagonal,
+    epsilon,
+    gram,
+    inner,
+    matmul,
+    matvec,
+    outer,
+    reciprocal_or_zero,
+    sqrt_or_zero,
+    symmetrize,
+)
+
+# Past this size, splitting a matrix and using matrix products beats sweeping it whole.
+_SWEEP_SIZE = 32
+# A sum of more terms can err by enough epsilons to pass for rank, unless a second one corrects it.
+LONG_SUM = 128
+
+
+class Elimination(NamedTuple):
+    """Gaussian elimination of the leading block A of a symmetric matrix [[A, Bᵀ], [B, C]]."""
+
+    unit: Float[Array, "... n n"]  # lower triangular, with unit A unitᵀ = diag(pivots)
+    pivots: Float[Array, "... n"]
+    gain: Float[Array, "... m n"]  # B A⁻¹
+    rest: Float[Array, "... m m"]  # C − B A⁻¹ Bᵀ
+
+    @property
+    def whitener(self) -> Float[Array, "... n n"]:
+        """W with A⁻¹ = WᵀW. Coordinates with no positive pivot get a row of zeros."""
+        return self.unit * sqrt_or_zero(reciprocal_or_zero(self.pivots))[..., None]
+
+
+def eliminate(matrix: Float[Array, "... d d"], count: int | None = None) -> Elimination:
+    """Eliminate the first `count` coordinates (all by default), skipping pivots that are ≤ 0."""
+    size = matrix.shape[-1]
+    # At most eight sweeps are compiled, however large the matrix.
+    return _eliminate(matrix, size if count is None else count, max(_SWEEP_SIZE, size // 8 + 1))
+
+
+def _eliminate(matrix: Array, count: int, sweep_size: int) -> Elimination:
+    size = matrix.shape[-1]
+    if size <= sweep_size:
+        packed = _sweep(matrix, count)
+        head = packed[..., :count, :count]
+        unit = jnp.tril(head, -1) + jnp.eye(count, dtype=matrix.dtype)
+        tail = packed[..., count:, :]
+        return Elimination(unit, diagonal(head), -tail[..., :count], tail[..., count:])
+    if count < size:
+        head = _eliminate(matrix[..., :count, :count], count, sweep_size)
+        coupling = inner(matrix[..., count:, :count], head.unit)
+        scaled = coupling * reciprocal_or_zero(head.pivots)[..., None, :]
+        rest = matrix[..., count:, count:] - inner(scaled, coupling)
+        return head._replace(gain=matmul(scaled, head.unit), rest=rest)
+    first = _eliminate(matrix, size // 2, sweep_size)
+    second = _eliminate(first.rest, size - size // 2, sweep_size)
+    below = -matmul(second.unit, first.gain)
+    unit = jnp.block([[first.unit, jnp.zeros_like(below.mT)], [below, second.unit]])
+    pivots = jnp.concatenate([first.pivots, second.pivots], axis=-1)
+    return Elimination(unit, pivots, matrix[..., :0, :], second.rest)
+
+
+def _sweep(matrix: Array, count: int, drop_rounding: bool = False) -> Array:
+    """Eliminate in place, one rank-one update at a time.
+
+    The upper triangle ends as in any LU factorisation. The row operations are stored in the zeros
+    that they create below it. With `drop_rounding`, a pivot within its own rounding error is 0.
+    """
+    size, leading = matrix.shape[-1], matrix.shape[:-2]
+    # With the batch last, every update fills the vector lanes.
+    work = jnp.moveaxis(matrix.reshape(math.prod(leading), size, size), 0, -1)
+    scale = lax.stop_gradient(jnp.abs(diagonal(matrix))).reshape(work.shape[-1], size).T
+    scale = jnp.where(scale > 0, scale, 1)
+    index = jnp.arange(size)[:, None]
+
+    # Each pass applies the update that the pass before prepared. Crossing the loop boundary stops
+    # XLA from fusing the row read into the update, which would cost a copy of the whole matrix.
+    def update(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        work, multipliers, row = carry
+        work = work - multipliers[:, None] * row[None]
+        row = lax.dynamic_index_in_dim(work, j, keepdims=False, allow_negative_indices=False)
+        pivot = lax.dynamic_index_in_dim(row, j, keepdims=False, allow_negative_indices=False)
+        if drop_rounding:
+            terms = jnp.where(index < j, row * (row / scale), jnp.where(index == j, scale, 0))
+            pivot = jnp.where(pivot > 4 * epsilon(work) * terms.sum(0), pivot, 0)
+            work = lax.dynamic_update_slice(work, pivot[None, None], (j, j, jnp.zeros_like(j)))
+        multipliers = jnp.where(index > j, row * reciprocal_or_zero(pivot), 0)
+        return work, multipliers, jnp.where(index == j, row + scale, row)
+
+    idle = jnp.zeros_like(scale)
+    work = lax.fori_loop(0, min(count + 1, size), update, (work, idle, idle))[0]
+    stored = (index[:, None] > index) & (index < count)
+    work = work * jnp.where(stored, 1 / scale, 1)
+    return jnp.moveaxis(work, -1, 0).reshape(matrix.shape)
+
+
+def psd_root(cov: Float[Array, "... d d"]) -> Float[Array, "... d d"]:
+    """A lower triangular L with L Lᵀ = cov, which may be singular. NaN if it is indefinite."""
+    cov = symmetrize(cov)
+    packed = _sweep(cov, cov.shape[-1], drop_rounding=True)
+    root = jnp.triu(packed).mT * sqrt_or_zero(reciprocal_or_zero(diagonal(packed)))[..., None, :]
+    spread = jnp.sqrt(diagonal(cov))
+    matches = jnp.abs(gram(root) - cov) <= epsilon(cov) ** 0.2 * outer(spread, spread)
+    return jnp.where(matches.all((-2, -1), keepdims=True), root, jnp.nan)
+
+
+def whiten(cov: Float[Array, "... d d"]) -> tuple[Float[Array, "... d d"], Float[Array, "..."]]:
+    """W with cov⁻¹ = WᵀW, and log det cov. For a singular cov they are NaN and −∞."""
+    done = eliminate(symmetrize(cov))
+    rounding = 2 * epsilon(cov) * matvec(done.unit**2, jnp.abs(diagonal(cov)))
+    definite = (done.pivots > rounding).all(-1)
+    semidefinite = (done.pivots >= -8 * rounding).all(-1)
+    log_det = jnp.log(jnp.where(done.pivots > 0, done.pivots, 1)).sum(-1)
+    return (
+        jnp.where(definite[..., None, None], done.whitener, jnp.nan),
+        jnp.where(definite, log_det, jnp.where(semidefinite, -jnp.inf, jnp.nan)),
+    )
+
+
+def compress(columns: Float[Array, "... d R"]) -> Float[Array, "... d d"]:
+    """A square L with L Lᵀ = columns columnsᵀ, without the digits that forming that product loses.
+
+    It uses modified Gram-Schmidt, whose triangular factor is as accurate as Householder's.
+    """
+    size, count = columns.shape[-2:]
+    if count <= size:
+        return jnp.pad(columns, [(0, 0)] * (columns.ndim - 1) + [(0, size - count)])
+    index = jnp.arange(size)
+    # What is left of a dependent row is rounding, which would shrink until it underflows.
+    negligible = epsilon(columns) ** 2 * jnp.sum(columns**2, axis=-1)
+
+    def project_out(carry: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], Array]:
+        rows, direction = carry
+        overlaps = jnp.sum(rows * direction[..., None, :], axis=-1)
+        square = overlaps[..., j, None]
+        kept = (index >= j) & ~(square <= negligible[..., j, None])
+        shares = jnp.where(kept, overlaps / square, 0)
+        rows = rows - outer(shares, direction)
+        if count > LONG_SUM:
+            missed = jnp.where(kept, jnp.sum(rows * direction[..., None, :], axis=-1) / square, 0)
+            rows, shares = rows - outer(missed, direction), shares + missed
+        return (rows, rows[..., j + 1, :]), shares * jnp.sqrt(square)
+
+    return jnp.moveaxis(lax.scan(project_out, (columns, columns[..., 0, :]), index)[1], 0, -1)

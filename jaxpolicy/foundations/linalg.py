@@ -1,0 +1,87 @@
+"""Products of small matrices over any leading axes, all in full precision."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+# Without this, a GPU keeps three digits of a float32 product.
+_FULL = lax.Precision.HIGHEST
+# XLA's fast matrix kernels on the CPU start at this many rows.
+MATRIX_KERNEL_ROWS = 4
+# Up to this length, a sum is faster written out than handed to a library kernel.
+_SHORT_AXIS = 16
+
+
+def epsilon(array: Array) -> float:
+    """The machine epsilon of the array's dtype."""
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def matmul(a: Float[Array, "... i j"], b: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
+    """a b, in full precision."""
+    if a.shape[-2] < MATRIX_KERNEL_ROWS and 0 < max(b.shape[-2:]) <= _SHORT_AXIS:
+        return functools.reduce(
+            lax.add, map(outer, jnp.unstack(a, axis=-1), jnp.unstack(b, axis=-2))
+        )
+    return jnp.matmul(a, b, precision=_FULL)
+
+
+def inner(a: Float[Array, "... i j"], b: Float[Array, "... k j"]) -> Float[Array, "... i k"]:
+    """a bᵀ, in full precision."""
+    if a.shape[-2] < MATRIX_KERNEL_ROWS and max(b.shape[-2:]) <= _SHORT_AXIS:
+        return matmul(a, b.mT)
+    return jnp.einsum("...ij,...kj->...ik", a, b, precision=_FULL)
+
+
+@jax.custom_jvp
+def gram(a: Float[Array, "... i j"]) -> Float[Array, "... i i"]:
+    """a aᵀ, whose derivative takes one product instead of two."""
+    return inner(a, a)
+
+
+@gram.defjvp
+def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    half = inner(tangents[0], primals[0])
+    return gram(primals[0]), half + half.mT
+
+
+def short_sum(a: Float[Array, "... j"]) -> Float[Array, "..."]:
+    """The sum over the last axis. A short one is written out, so that it fuses with its terms."""
+    if not 0 < a.shape[-1] <= _SHORT_AXIS:
+        return a.sum(-1)
+    return functools.reduce(lax.add, jnp.unstack(a, axis=-1))
+
+
+def matvec(a: Float[Array, "... i j"], v: Float[Array, "... j"]) -> Float[Array, "... i"]:
+    """a v, with leading axes broadcast."""
+    return short_sum(a * v[..., None, :])
+
+
+def outer(a: Float[Array, "... i"], b: Float[Array, "... j"]) -> Float[Array, "... i j"]:
+    """a bᵀ."""
+    return a[..., :, None] * b[..., None, :]
+
+
+def symmetrize(a: Float[Array, "... i i"]) -> Float[Array, "... i i"]:
+    """(a + aᵀ) / 2."""
+    return 0.5 * (a + a.mT)
+
+
+def diagonal(a: Float[Array, "... i i"]) -> Float[Array, "... i"]:
+    """The diagonal, as a strided slice: XLA fuses that better than the gather of `jnp.diagonal`."""
+    size = a.shape[-1]
+    flat = a.reshape(*a.shape[:-2], size * size)
+    return lax.slice_in_dim(flat, 0, size * size, size + 1, axis=-1)
+
+
+def reciprocal_or_zero(a: Array) -> Array:
+    """1 / a where a is positive and 0 elsewhere, with finite derivatives."""
+    return jnp.where(a > 0, 1 / jnp.where(a > 0, a, 1), 0)
+
+
+def sqrt_or_zero(a: Array) -> Array:
+    """√a, with a zero derivative at 0 instead of an infinite one. Negative numbers give NaN."""
+    return jnp.where(a == 0, 0, jnp.sqrt(jnp.where(a == 0, 1, a)))

@@ -1,0 +1,1 @@
+"""The types that fits and solvers share."""

@@ -1,0 +1,30 @@
+import jax
+import numpy as np
+import pytest
+
+# Four devices for the sharding tests. Everything else runs on the first.
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+def dtype(request):
+    with jax.enable_x64(request.param == np.float64):
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_compiled_code():
+    """Thousands of live executables would exhaust the process's memory mappings."""
+    yield
+    jax.clear_caches()

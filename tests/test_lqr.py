@@ -1,0 +1,139 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+from jax.test_util import check_grads
+from support import assert_close, lane, no_compilation, random_problem, random_psd, shared, stack
+
+import jaxpolicy as jp
+
+
+def textbook_lqr(dynamics, cost):
+    dynamics, cost = jax.tree.map(np.asarray, (dynamics, cost))
+    P, p, steps = cost.Q_final, cost.q_final, []
+    for t in reversed(range(len(dynamics.K))):
+        A, B = np.split(dynamics.K[t], [len(P)], axis=1)
+        slope = p + P @ dynamics.k[t]
+        inverse, Qux = np.linalg.inv(cost.R[t] + B.T @ P @ B), cost.S[t].T + B.T @ P @ A
+        K, k = -inverse @ Qux, -inverse @ (cost.r[t] + B.T @ slope)
+        P, p = cost.Q[t] + A.T @ P @ A + Qux.T @ K, cost.q[t] + A.T @ slope + Qux.T @ k
+        steps.append(jp.LinearGaussian(K, k, inverse))
+    return stack(steps[::-1]), P
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (4, 2), (14, 7), (30, 9)])
+def test_agrees_with_the_textbook_recursion(rng, dtype, n, m):
+    dynamics, cost = random_problem(rng, 12, n, m)
+    policy, info = jp.lqr(dynamics, cost, temperature=1.0)
+    assert info.ok and policy.K.dtype == dtype
+    expected = textbook_lqr(*jax.tree.map(np.float64, (dynamics, cost)))
+    assert_close((policy, info.value[0]), expected, 1e-4 if dtype == np.float32 else 1e-11)
+
+
+def test_value_is_the_expected_cost_less_the_entropy_term(x64, rng):
+    dynamics, cost = random_problem(rng, 6, 3, 2)
+    start = jp.Gaussian(rng.normal(size=3), np.zeros((3, 3)))
+    policy, info = jp.lqr(dynamics, cost, temperature=0.3)
+    expected = jp.expected_cost(policy, dynamics, cost, start) - 0.3 * policy.entropy().sum()
+    assert_close(info.cost_to_go(start.mean), expected, 1e-12)
+    with no_compilation():
+        jp.lqr(dynamics, cost, temperature=0.4)
+
+
+def test_a_long_horizon_reaches_the_steady_controller(x64, rng):
+    A, B, Q, R = rng.normal(size=(3, 3)), rng.normal(size=(3, 2)), random_psd(rng, 3), np.eye(2)
+    problem = jp.linear_dynamics(A, B), jp.QuadraticCost(Q, R, Q)
+    assert_close(jp.lqr(*problem, horizon=200)[0][0], jp.steady_lqr(A, B, Q, R)[0], 1e-10)
+    with pytest.raises(ValueError, match="horizon=T"):
+        jp.lqr(*problem)
+    with pytest.raises(ValueError, match=r"`cost.R` has shape \(3, 3\) but needs \(2, 2\)"):
+        jp.lqr(problem[0], jp.QuadraticCost(Q, Q, Q), horizon=3)
+
+
+def test_a_bad_problem_fails_alone_in_value_and_gradient(rng):
+    dynamics, cost = random_problem(rng, 6, 3, 2)
+
+    def solve(scale, R_scale, drift):
+        model = jp.LinearGaussian(scale * dynamics.K, dynamics.k + drift, dynamics.cov)
+        return jp.lqr(model, jp.QuadraticCost(cost.Q, R_scale * cost.R, cost.Q_final))
+
+    batched = jax.vmap(solve, (None, 0, 0))
+    lanes = jnp.array([1, -50.0, 1]), jnp.array([0, 0, jnp.nan])
+    policy, info = batched(1.0, *lanes)
+    assert info.status.tolist() == [0, jp.Status.NOT_POSITIVE_DEFINITE, jp.Status.INVALID_INPUT]
+    assert np.isnan(policy.K[1:]).all()
+    assert_close(lane(policy, 0), solve(1.0, 1.0, 0.0)[0], 1e-5)
+    together = jax.grad(lambda s: batched(s, *lanes)[0].K[0].sum())(1.0)
+    assert_close(together, jax.grad(lambda s: solve(s, 1.0, 0.0)[0].K.sum())(1.0), 1e-4)
+
+
+def test_units_of_the_actions_do_not_matter(rng):
+    dynamics, cost = random_problem(rng, 30, 4, 3)
+    units = np.array([1e-4, 1, 1e4])
+    scaled = jp.lqr(
+        jp.linear_dynamics(dynamics.K[..., :4], dynamics.K[..., 4:] * units),
+        jp.QuadraticCost(cost.Q, cost.R * np.outer(units, units), cost.Q_final, cost.S * units),
+    )[0]
+    assert_close(scaled.K * units[:, None], jp.lqr(dynamics, cost)[0].K, 1e-4)
+
+
+@pytest.mark.parametrize("angle", [0.0, 0.7])
+def test_an_unstable_mode_that_no_action_reaches(dtype, angle):
+    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    X = scipy.linalg.solve_discrete_are([[0.9]], [[1]], [[1]], [[1]])[0, 0]
+    for growth in (1.001, 1.005, 1.01, 1.03, 1.1, 3.0):
+        dynamics = jp.linear_dynamics(turn @ np.diag([0.9, growth]) @ turn.T, turn[:, :1])
+        policy, info = jp.lqr(
+            dynamics, jp.QuadraticCost(np.eye(2), np.eye(1), np.eye(2)), horizon=500
+        )
+        if info.ok or growth < 1.002:
+            assert_close(policy.K[0, 0], -0.9 * X / (1 + X) * turn[:, 0], 5e-3)
+        else:
+            assert np.isnan(policy.K).all()
+
+
+def test_derivatives(x64, rng):
+    dynamics, cost = random_problem(rng, 3, 2, 2)
+
+    @jax.jit
+    def finite(K, R, temperature):
+        model = jp.LinearGaussian(K, dynamics.k, dynamics.cov)
+        policy, info = jp.lqr(
+            model, jp.QuadraticCost(cost.Q, R, cost.Q_final), temperature=temperature
+        )
+        return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves((policy, info.value_constant)))
+
+    @jax.jit
+    def steady(*system):
+        policy, info = jp.steady_lqr(*system)
+        return jnp.sum(policy.K**2) + info.value[0, 1]
+
+    check_grads(finite, (dynamics.K, cost.R, 0.5), 2, ("rev",), eps=1e-6)
+    system = dynamics.K[0, :, :2], dynamics.K[0, :, 2:], cost.Q[0], cost.R[0], cost.S[0]
+    check_grads(steady, system, 1, eps=1e-6)
+
+
+@pytest.mark.parametrize("index", range(19))
+def test_darex(x64, index):
+    case = json.loads(shared("data/lqr/darex.json").read_text())[index]
+    A, B, Q, R, S = (case[name] and np.array(case[name], float) for name in "ABQRS")
+    _, info = jp.steady_lqr(A, B, Q, R, S)
+    if case["id"] in ("1.2", "1.4"):
+        assert info.status == jp.Status.NOT_POSITIVE_DEFINITE
+        return
+    X = np.array(case["X_exact"] or scipy.linalg.solve_discrete_are(A, B, Q, R, s=S))
+    tolerance = 1e-6 if case["id"] in ("1.7", "2.1", "2.5") else 1e-8
+    assert np.linalg.norm(info.value - X) <= tolerance * np.linalg.norm(X)
+
+
+def test_steady_batch_with_bad_problems_and_extreme_units(rng):
+    A, B = np.array([[1.0, 0.1], [0.0, 1.2]]), np.array([[0.1, 0.0], [0.2, 0.3]])
+    units = np.array([1e-4, 1e4])
+    Bs = np.stack([B * units, B * [[1], [0]], B * np.nan])
+    solve = jax.jit(jax.vmap(jp.steady_lqr, (None, 0, None, None)))
+    _, info = solve(A, Bs, np.eye(2), np.diag(units**2))
+    assert info.status.tolist() == [0, jp.Status.NOT_POSITIVE_DEFINITE, jp.Status.INVALID_INPUT]
+    assert_close(info.value[0], scipy.linalg.solve_discrete_are(A, B, np.eye(2), np.eye(2)), 1e-4)

@@ -1,0 +1,153 @@
+"""Rollouts, local models, marginals and the KL step."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, golden, random_policy, random_problem, random_psd, stack
+
+import jaxpolicy as jp
+
+
+@pytest.fixture
+def problem(rng):
+    def make(horizon=8, n=3, m=2):
+        start = jp.Gaussian(rng.normal(size=n), random_psd(rng, n))
+        return random_policy(rng, horizon, n, m), *random_problem(rng, horizon, n, m), start
+
+    return make
+
+
+def test_closed_forms_agree_with_monte_carlo(problem, rng):
+    policy, dynamics, cost, start = problem()
+    previous = random_policy(rng, 8, 3, 2)
+
+    def one(key, x0):
+        def step(key, x, u, t):
+            return dynamics[t].sample(key, jnp.concatenate([x, u]))
+
+        return jp.rollout(key, step, policy, x0, step_key=key)
+
+    starts = start.sample(jax.random.key(1), (100_000,))
+    states, actions = jax.vmap(one)(jax.random.split(jax.random.key(0), 100_000), starts)
+    joint, last = jp.marginals(policy, dynamics, start)
+    z = np.concatenate([states[:, 5], actions[:, 5]], axis=1)
+    assert_close((joint.mean[5], joint.cov[5]), (z.mean(0), np.cov(z.T)), 0.02)
+    assert_close(last.cov, np.cov(states[:, -1].T), 0.02)
+    assert_close(
+        jp.expected_cost(policy, dynamics, cost, start), cost.total(states, actions).mean(), 0.01
+    )
+    log_ratio = policy.log_prob(states[:, :-1], actions) - previous.log_prob(
+        states[:, :-1], actions
+    )
+    assert_close(jp.trajectory_kl(policy, previous, dynamics, start), log_ratio.mean(0), 0.02)
+
+
+def test_rollout_options():
+    def step(x, u, t):
+        return x + u
+
+    states, actions = jp.rollout(
+        None, step, lambda x, t: 0 * x + t, [0.0], limits=(0, 2), horizon=4
+    )
+    assert states[:, 0].tolist() == [0, 0, 1, 3, 5] and actions[:, 0].tolist() == [0, 1, 2, 3]
+    constant = jp.LinearGaussian([[-0.5]], [0], [[1]])
+    assert jp.rollout(None, step, constant, [8], horizon=2)[0][:, 0].tolist() == [8, 4, 2]
+    with pytest.raises(ValueError, match="horizon=T"):
+        jp.rollout(None, step, constant, [8])
+    key, white = jax.random.key(0), jp.LinearGaussian([[0]], [0], [[1]])
+    states, actions = jp.rollout(
+        key,
+        lambda key, x, u, t: jax.random.normal(key, (1,)),
+        white,
+        [0],
+        step_key=key,
+        horizon=4000,
+    )
+    assert abs(np.corrcoef(states[1:, 0], actions[:, 0])[0, 1]) < 0.05
+
+
+def test_local_models(x64, problem, rng):
+    _, _, cost, _ = problem()
+
+    def stage(x, u, t):
+        of_state = x @ (0.5 * cost.Q[t] @ x + cost.S[t] @ u + cost.q[t])
+        return of_state + u @ (0.5 * cost.R[t] @ u + cost.r[t]) + cost.constant[t]
+
+    def final(x):
+        return x @ (0.5 * cost.Q_final @ x + cost.q_final) + cost.constant_final
+
+    states, actions = rng.normal(size=(4, 9, 3)), rng.normal(size=(4, 8, 2))
+    assert_close(jp.quadratize(stage, final, states[0], actions[0]), cost, 1e-12)
+    assert_close(jp.quadratize(stage, final, states, actions), cost, 1e-12)
+    local = jp.linearize(lambda x, t: t * x**2, states)
+    assert_close(local.K[2], np.diag(4 * states[:, 2].mean(0)), 1e-12)
+    assert_close(local.mean(states)[:, 2].mean(0), 2 * (states[:, 2] ** 2).mean(0), 1e-12)
+
+
+def test_agrees_with_guided_policy_search(x64):
+    for case in golden("kl_backward"):
+        n, C, c = int(case["dX"]), case["Cm"], case["cv"]
+        terms = C[:, :n, :n], C[:, n:, n:], np.zeros((n, n)), C[:, :n, n:], c[:, :n], c[:, n:]
+        cost = jp.QuadraticCost(*terms, constant=case["cc"])
+        dynamics = jp.LinearGaussian(case["Fm"], case["fv"], case["dyn_covar"])
+        previous = jp.LinearGaussian(case["prev_K"], case["prev_k"], case["prev_pol_covar"])
+        start = jp.Gaussian(case["x0mu"], case["x0sigma"])
+        budget = case["kl_total"] / 0.985
+        policy, info = jp.kl_step(previous, dynamics, cost, start, budget, eta=case["eta"])
+        assert_close(policy, (case["K"], case["k"], case["pol_covar"]), 1e-10)
+        assert_close(jp.marginals(policy, dynamics, start)[0], (case["mu"], case["sigma"]), 1e-10)
+        assert_close(
+            jp.trajectory_kl(policy, previous, dynamics, start), case["kl_per_step"], 1e-10
+        )
+        assert_close(
+            jp.expected_cost(policy, dynamics, cost, start), case["estimate_cost"].sum(), 1e-10
+        )
+        assert_close(jp.kl_step(previous, dynamics, cost, start, budget)[1].eta, info.eta, 0.05)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.5])
+def test_the_budget_is_kept_and_used(dtype, problem, temperature):
+    previous, dynamics, cost, start = problem(30)
+    passes = []
+    for sign in (1, -1):  # the second cost has no minimum of its own
+        signed = jax.tree.map(lambda term, sign=sign: sign * term, cost)
+        for budget in (1e-2, 1.0, 30.0, 300.0, 1e3):
+            policy, info = jp.kl_step(
+                previous, dynamics, signed, start, budget, temperature=temperature
+            )
+            kl = jp.trajectory_kl(policy, previous, dynamics, start).sum()
+            assert info.ok and kl <= budget and (info.at_floor or kl >= 0.97 * budget)
+            assert_close(info.kl, kl, 2e-3)
+            passes += [info.iterations] * (sign == 1)
+    assert np.mean(passes) <= 6
+
+
+def test_the_ends_of_the_budget(x64, problem):
+    previous, dynamics, cost, start = problem()
+    policy, info = jp.kl_step(previous, dynamics, cost, start, np.inf, temperature=0.5)
+    assert info.ok and info.at_floor
+    assert_close(policy, jp.lqr(dynamics, cost, temperature=0.5)[0], 1e-7)
+    policy, info = jp.kl_step(previous, dynamics, cost, start, 0.0)
+    assert info.ok and (policy.K == previous.K).all()
+
+
+def test_a_singular_previous_policy_is_named(problem):
+    previous, dynamics, cost, start = problem()
+    singular = jp.LinearGaussian(previous.K, previous.k, previous.cov.at[3].set(1.0))
+    step = jax.vmap(lambda policy: jp.kl_step(policy, dynamics, cost, start, 1.0))
+    policy, info = step(stack([previous, singular]))
+    assert info.ok[0] and np.isnan(policy.K[1]).all()
+    with pytest.raises(jp.StatusError, match="previous.cov is singular"):
+        info.check()
+
+
+def test_the_multiplier_is_the_price_of_the_budget(x64, problem):
+    previous, dynamics, cost, start = problem()
+
+    def best_cost(budget):
+        policy, info = jp.kl_step(previous, dynamics, cost, start, budget)
+        return jp.expected_cost(policy, dynamics, cost, start), info
+
+    slope, info = jax.jit(jax.grad(best_cost, has_aux=True))(2.0)
+    assert_close(slope, -info.eta * info.kl / 2.0, 1e-9)

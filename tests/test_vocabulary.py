@@ -1,0 +1,98 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.stats import multivariate_normal
+from support import assert_close, random_policy, random_problem, random_psd
+
+import jaxpolicy as jp
+from jaxpolicy.foundations.factor import compress, eliminate, psd_root
+from jaxpolicy.foundations.recursion import solve_rows, transposed_product
+
+
+def test_densities_agree_with_scipy(x64, rng):
+    policy, other = random_policy(rng, 4, 3, 2), random_policy(rng, 4, 3, 2)
+    x, u = rng.normal(size=(5, 4, 3)), rng.normal(size=(5, 4, 2))
+    p, q = (multivariate_normal(m.K[2] @ x[1, 2] + m.k[2], m.cov[2]) for m in (policy, other))
+    assert_close(policy.log_prob(x, u)[1, 2], p.logpdf(u[1, 2]), 1e-12)
+    assert_close(policy.entropy()[2], p.entropy(), 1e-12)
+    cross_entropy = -q.logpdf(p.mean) + 0.5 * np.trace(np.linalg.solve(q.cov, p.cov))
+    assert_close(policy.kl(other, x)[1, 2], cross_entropy - p.entropy(), 1e-12)
+
+
+def test_large_batches_of_densities(rng, dtype):
+    policy = random_policy(rng, 1, 3, 3)[0]
+    x, u = rng.normal(size=(2, 40_000, 3)).astype(dtype)
+    expected = multivariate_normal(np.zeros(3), policy.cov).logpdf(u - x @ policy.K.T - policy.k)
+    assert_close(jax.jit(jax.vmap(policy.log_prob))(x, u), expected, 1e-4)
+
+
+def test_sampling_from_a_singular_covariance(rng):
+    root = rng.normal(size=(3, 2)) * [[1e-4], [1], [1e4]]
+    policy = jp.LinearGaussian(np.zeros((3, 1)), np.zeros(3), root @ root.T)
+    draws = np.array(policy.sample(jax.random.key(0), np.zeros((50_000, 1))), float)
+    scale = np.linalg.norm(root, axis=1)
+    assert_close(np.cov((draws / scale).T), policy.cov / np.outer(scale, scale), 0.03)
+    assert np.linalg.svd(draws / scale, compute_uv=False)[-1] < 1e-3
+    assert policy.entropy() == -np.inf
+    assert np.isnan(policy.log_prob(np.zeros(1), np.zeros(3)))
+
+
+def test_indexing_by_time(rng):
+    policy = random_policy(rng, 4, 3, 2)
+    assert len(policy) == len(list(policy)) == 4 and len(policy[1:]) == 3
+    assert (jax.jit(lambda t: policy[t].K)(2) == policy.K[2]).all()
+    assert (jp.LinearGaussian(policy.K, [1, 2], np.eye(2))[3].cov == np.eye(2)).all()
+    with pytest.raises(IndexError):
+        policy[4]
+    with pytest.raises(TypeError, match="no time axis"):
+        len(policy[0])
+    with pytest.raises(ValueError, match="drop the final state"):
+        policy.mean(np.zeros((7, 5, 3)))
+
+
+def test_costs_agree_with_their_definitions(x64, rng):
+    _, cost = random_problem(rng, 4, 3, 2)
+    policy, goal = random_policy(rng, 4, 3, 2), rng.normal(size=(5, 3))
+    x, u = rng.normal(size=(5, 3)), rng.normal(size=(4, 2))
+    plain = 0.5 * x[4] @ cost.Q_final @ x[4] + cost.q_final @ x[4] + cost.constant_final
+    for t in range(4):
+        plain += 0.5 * x[t] @ cost.Q[t] @ x[t] + 0.5 * u[t] @ cost.R[t] @ u[t] + cost.constant[t]
+        plain += x[t] @ cost.S[t] @ u[t] + cost.q[t] @ x[t] + cost.r[t] @ u[t]
+    tracking = jp.QuadraticCost.tracking(goal, np.eye(3), 2 * np.eye(2), np.eye(3))
+    tracked = 0.5 * np.sum((x - goal) ** 2) + np.sum(u**2)
+    near = 1.5 * np.sum((u - policy.mean(x[:4])) ** 2)
+    both = cost + tracking + jp.QuadraticCost.near(policy, 3.0)
+    assert_close(cost.total(x, u), plain, 1e-12)
+    assert_close(both.total(x[None], u[None])[0], plain + tracked + near, 1e-12)
+    with pytest.raises(ValueError, match="final state"):
+        cost.total(x[:4], u)
+    with pytest.raises(ValueError, match="horizon"):
+        cost + jp.QuadraticCost.near(policy[1:], 1.0)
+
+
+def test_printing_is_short(rng):
+    policy, info = jp.fit_affine(rng.normal(size=(500, 9, 3)), rng.normal(size=(500, 9, 2)))
+    assert "500×2×3" in repr(policy) and len(repr(policy)) < 150
+    assert repr(info) == "FitInfo(status=500 OK, rank=<500: 3 to 3>)"
+    assert "FitInfo" in repr(jax.eval_shape(lambda: info))
+    with pytest.raises(TypeError, match="info.ok"):
+        jax.jit(lambda info: info.check())(info)
+
+
+@pytest.mark.parametrize(("size", "count"), [(1, 1), (7, 4), (70, 60)])
+def test_kernels_agree_with_lapack(x64, rng, size, count):
+    matrix = random_psd(rng, size, (2,))
+    A, B = matrix[:, :count, :count], matrix[:, count:, :count]
+    done = jax.jit(eliminate, static_argnums=1)(jnp.array(matrix), count)
+    assert_close(done.whitener, np.linalg.inv(np.linalg.cholesky(A)), 1e-11)
+    np.testing.assert_allclose(done.gain, B @ np.linalg.inv(A), atol=1e-11)
+    np.testing.assert_allclose(done.rest, matrix[:, count:, count:] - done.gain @ B.mT, atol=1e-11)
+    assert_close(jax.jit(psd_root)(matrix), np.linalg.cholesky(matrix), 1e-11)
+    columns = rng.normal(size=(size, 90))
+    assert_close(jax.jit(compress)(columns), np.linalg.cholesky(columns @ columns.T), 1e-11)
+    solved, _ = jax.jit(solve_rows)(np.hstack([matrix[0], columns]))
+    assert_close(solved, np.linalg.solve(matrix[0], columns), 1e-11)
+    assert_close(
+        jax.jit(transposed_product)(columns, columns[:, :9]), columns.T @ columns[:, :9], 1e-12
+    )
