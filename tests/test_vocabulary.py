@@ -7,7 +7,7 @@ from support import assert_close, random_policy, random_problem, random_psd
 
 import jaxpolicy as jp
 from jaxpolicy.foundations.factor import compress, eliminate, psd_root
-from jaxpolicy.foundations.recursion import solve_rows, transposed_product
+from jaxpolicy.foundations.recursion import minimiser, transposed_product
 
 
 def test_densities_agree_with_scipy(x64, rng):
@@ -91,8 +91,8 @@ def test_kernels_agree_with_lapack(x64, rng, size, count):
     assert_close(jax.jit(psd_root)(matrix), np.linalg.cholesky(matrix), 1e-11)
     columns = rng.normal(size=(size, 90))
     assert_close(jax.jit(compress)(columns), np.linalg.cholesky(columns @ columns.T), 1e-11)
-    solved, _ = jax.jit(solve_rows)(np.hstack([matrix[0], columns]))
-    assert_close(solved, np.linalg.solve(matrix[0], columns), 1e-11)
+    solved, _ = jax.jit(minimiser)(np.hstack([matrix[0], columns]))
+    assert_close(solved, -np.linalg.solve(matrix[0], columns), 1e-11)
     assert_close(
         jax.jit(transposed_product)(columns, columns[:, :9]), columns.T @ columns[:, :9], 1e-12
     )

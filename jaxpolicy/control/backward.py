@@ -9,15 +9,14 @@ C is twice the stage cost, F maps (u, x, 1) to (x', 1), and V is twice the cost 
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from jaxpolicy.control.box import solve_within, uncoupled
 from jaxpolicy.foundations.factor import whiten
-from jaxpolicy.foundations.linalg import diagonal, epsilon, gram, matvec, symmetrize
-from jaxpolicy.foundations.recursion import solve_rows, transposed_product
+from jaxpolicy.foundations.linalg import diagonal, epsilon, gram, symmetrize
+from jaxpolicy.foundations.recursion import minimiser, transposed_product
 from jaxpolicy.vocabulary.cost import QuadraticCost
 
 
@@ -30,6 +29,7 @@ class Recursion(NamedTuple):
     pivots: Float[Array, "T m"]  # of the curvature: a minimum exists if all are positive
     free: Bool[Array, "T m"]  # which actions are not held at a limit
     values: Float[Array, "T+1 n+1 n+1"]  # the cost to go is ½ (x, 1)ᵀ V (x, 1)
+    has_minimum: Bool[Array, ""]  # whether every pivot is positive, and stands clear of rounding
 
     def covariance(self, temperature: Array) -> Float[Array, "T m m"]:
         """temperature · Quu⁻¹."""
@@ -64,51 +64,38 @@ def backward_pass(
             always if given is None else given for always, given in zip(terms, now, strict=True)
         )
         F = jnp.block([[AB[:, n:], AB[:, :n], c[:, None]], [jnp.eye(1, m + n + 1, m + n, dtype)]])
-        C = _bordered(jnp.block([[symmetrize(R), S.T], [S, Q]]), jnp.concatenate([r, q]), constant)
-        H = C + transposed_product(transposed_product(value, F), F)
-        rows = H[:m]
+        ahead = transposed_product(transposed_product(value, F), F)
+        rows = ahead[:m] + jnp.concatenate([symmetrize(R), S.T, r[:, None]], axis=1)
+        # A cost to go that is huge along a mode that no action reaches leaves only rounding in
+        # BᵀPB. This is the size of the terms that it was summed from.
+        terms_size = (AB[:, n:] ** 2 * jnp.abs(diagonal(value))[:n, None]).sum(0)
         if damping is not None:
-            size = jnp.abs(diagonal(R)) + jnp.abs(diagonal(H[:m, :m] - R))
-            rows += (
-                jnp.eye(*rows.shape, dtype=dtype) * damping * jnp.where(size > 0, size, 1)[:, None]
-            )
-        curvature = rows[:, :m]
+            size = jnp.abs(diagonal(R)) + jnp.abs(diagonal(ahead[:m, :m]))
+            added = damping * jnp.where(size > 0, size, 1)
+            rows += jnp.eye(*rows.shape, dtype=dtype) * added[:, None]
+        curvature, earlier = rows[:, :m], ahead[m:, m:] + _bordered(Q, q, constant)
         if bound is None:
             free = jnp.ones(m, bool) if hold is None else ~hold
             if hold is not None:
                 curvature = uncoupled(curvature, free)
                 rows = jnp.concatenate([curvature, jnp.where(free[:, None], rows[:, m:], 0)], 1)
-            solved, pivots = solve_rows(rows)
-            gain = -solved
-            value = H[m:, m:] + transposed_product(rows[:, m:], gain)
+            gain, pivots = minimiser(rows)
         else:
             gain, pivots, free, curvature = solve_within(rows, *bound)
             slope = rows[:, m:] + transposed_product(rows[:, :m], gain)  # 0 for a free action
-            value = (
-                H[m:, m:] + transposed_product(rows[:, m:], gain) + transposed_product(gain, slope)
-            )
-        value = symmetrize(value)
-        return value, (gain, curvature, pivots, free, value)
+            earlier += transposed_product(gain, slope)
+        earlier += transposed_product(rows[:, m:], gain)
+        clear = pivots > epsilon(rows) ** (2 / 3) * (terms_size + jnp.abs(diagonal(R)))
+        return symmetrize(earlier), (gain, curvature, pivots, free, clear, value)
 
     final = _bordered(symmetrize(cost.Q_final), cost.q_final, cost.constant_final)
     varying = [term if has_time else None for term, has_time in zip(terms, timed, strict=True)]
-    gain, curvature, pivots, free, values = lax.scan(
+    first, (gain, curvature, pivots, free, clear, later) = lax.scan(
         step, final, (varying, bounds, held), horizon, reverse=True
-    )[1]
-    values = jnp.concatenate([values, final[None]])
-    return Recursion(gain[..., :n], gain[..., n], curvature, pivots, free, values)
-
-
-def has_minimum(recursion: Recursion, jacobian: Array, cost: QuadraticCost) -> Bool[Array, ""]:
-    """Whether every step has a minimum that stands clear of rounding.
-
-    A cost to go that is huge along a mode that no action reaches leaves only rounding in BᵀPB.
-    """
-    n = jacobian.shape[-2]
-    jacobian, cost, values = jax.tree.map(lax.stop_gradient, (jacobian, cost, recursion.values))
-    reach = matvec(jacobian[..., n:].mT ** 2, jnp.abs(diagonal(values)[1:, :n]))
-    noise = epsilon(values) ** (2 / 3) * (reach + jnp.abs(diagonal(cost.R)))
-    return (recursion.pivots > noise).all() & jnp.isfinite(values[0]).all()
+    )
+    values = jnp.concatenate([first[None], later])
+    has_minimum = clear.all() & jnp.isfinite(first).all()
+    return Recursion(gain[..., :n], gain[..., n], curvature, pivots, free, values, has_minimum)
 
 
 def _bordered(matrix: Array, vector: Array, constant: Array) -> Array:

@@ -5,7 +5,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from jaxpolicy.foundations.linalg import diagonal, outer
-from jaxpolicy.foundations.recursion import solve_rows
+from jaxpolicy.foundations.recursion import minimiser
 
 
 def uncoupled(curvature: Float[Array, "... m m"], free: Bool[Array, "... m"]) -> Array:
@@ -36,12 +36,12 @@ def solve_within(
 
     def newton(k: Array, free: Array) -> tuple[Array, Array]:
         right = jnp.where(free[:, None], jnp.concatenate([Qux, slope(k)[:, None]], axis=1), 0)
-        return solve_rows(jnp.concatenate([uncoupled(Quu, free), right], axis=1))
+        return minimiser(jnp.concatenate([uncoupled(Quu, free), right], axis=1))
 
     def improve(carry: tuple) -> tuple:
         k, free, passes = carry[:3]
         solved, pivots = newton(k, free)
-        change = -solved[:, -1]
+        change = solved[:, -1]
         wall = jnp.where(change > 0, high, low)
         room = jnp.where(change != 0, (wall - k) / change, jnp.inf)
         length = jnp.minimum(room.min(), 1)
@@ -51,7 +51,7 @@ def solve_within(
         first_pulled = jnp.where(~free & ~held(k), index, m).min()
         freed = (index == first_pulled) & ~blocked.any()
         done = ~(blocked | freed).any() | ~(pivots > 0).all()
-        return k, (free & ~blocked) | freed, passes + 1, done, -solved[:, :-1], pivots
+        return k, (free & ~blocked) | freed, passes + 1, done, solved[:, :-1], pivots
 
     zero = jnp.zeros_like(qu)
     start = (zero, ~held(zero), 0, False, jnp.zeros_like(Qux), zero)

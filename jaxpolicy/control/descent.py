@@ -133,6 +133,7 @@ def descend(task: Task, path: Path, max_iterations: Array, tolerance: Array) -> 
         *(jnp.zeros((horizon, *shape), dtype) for shape in shapes),
         free=jnp.ones((horizon, m), bool),
         values=jnp.zeros((horizon + 1, n + 1, n + 1), dtype),
+        has_minimum=jnp.bool(False),
     )
     start = Descent(
         path, blank, jnp.zeros((), dtype), jnp.int32(0), ~all_finite(path), jnp.bool(False)

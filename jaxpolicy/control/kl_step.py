@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
-from jaxpolicy.control.backward import backward_pass, has_minimum
+from jaxpolicy.control.backward import backward_pass
 from jaxpolicy.control.problem import checked_problem, over_time
 from jaxpolicy.control.propagation import expected_kl, state_marginals
 from jaxpolicy.foundations.checks import checked_scalar
@@ -143,9 +143,7 @@ class _Change:
         states, _ = state_marginals(change, self.dynamics, self.inputs.start, self.horizon)
         policy = replace(change, K=self.previous.K + change.K, k=self.previous.k + change.k)
         kl = expected_kl(policy, self.previous, states).sum()
-        return policy, jnp.where(
-            has_minimum(found, self.dynamics.K, cost) & ~jnp.isnan(kl), kl, jnp.inf
-        )
+        return policy, jnp.where(found.has_minimum & ~jnp.isnan(kl), kl, jnp.inf)
 
 
 def _next_log_eta(last: _Trial, before: _Trial, low: Array, high: Array) -> Array:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxpolicy.control.backward import backward_pass, has_minimum
+from jaxpolicy.control.backward import backward_pass
 from jaxpolicy.control.problem import checked_problem
 from jaxpolicy.foundations.checks import as_floats, checked_scalar
 from jaxpolicy.foundations.lanes import all_finite, select
@@ -87,14 +87,14 @@ def _solve(
     found = backward_pass(dynamics.K, dynamics.k, cost, horizon)
     P, p = found.values[:, :-1, :-1], found.values[:, :-1, -1]
     extra = 0.5 * jnp.sum(P[1:] * dynamics.cov, axis=(-2, -1))
-    cov, valid = jnp.zeros_like(found.curvature), all_finite(dynamics.cov)
+    cov, valid = jnp.zeros_like(found.curvature), jnp.bool(True)
     if temperature is not None:
         cov = found.covariance(temperature)
         valid &= (temperature >= 0) & (temperature < jnp.inf)
         spread = 2 * math.pi * jnp.where(temperature > 0, temperature, 1) / found.pivots
         extra -= 0.5 * temperature * jnp.log(spread).sum(-1)
     constant = 0.5 * found.values[:, -1, -1] + jnp.pad(lax.cumsum(extra, reverse=True), (0, 1))
-    solved = valid & has_minimum(found, dynamics.K, cost)
+    solved = valid & found.has_minimum
     # A NaN or inf anywhere reaches the first value, so the inputs need a look only after a failure.
     valid = lax.cond(solved, lambda: True, lambda: valid & all_finite((dynamics, cost)))
     status = first_status((~valid, Status.INVALID_INPUT), (~solved, Status.NOT_POSITIVE_DEFINITE))

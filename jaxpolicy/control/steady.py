@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxpolicy.control.backward import Recursion, backward_pass, has_minimum
+from jaxpolicy.control.backward import Recursion, backward_pass
 from jaxpolicy.foundations.checks import as_floats, require_shape, shape_error
 from jaxpolicy.foundations.lanes import all_finite, select
 from jaxpolicy.foundations.linalg import diagonal, epsilon, inner, matmul, outer, symmetrize
@@ -74,12 +74,11 @@ def steady_lqr(
     return _steady_lqr(system)
 
 
-def _riccati_step(system: _System, X: Array) -> tuple[Recursion, Array]:
-    """One step of the backward pass from the cost to go X, and whether it has a minimum."""
+def _riccati_step(system: _System, X: Array) -> Recursion:
+    """One step of the backward pass from the cost to go X."""
     A, B, Q, R, S = system
     jacobian, cost = jnp.concatenate([A, B], axis=1), QuadraticCost(Q, R, X, S).checked()
-    found = backward_pass(jacobian, jnp.zeros_like(A[0]), cost, 1)
-    return found, has_minimum(found, jacobian, cost)
+    return backward_pass(jacobian, jnp.zeros_like(A[0]), cost, 1)
 
 
 def _correction(system: _System, X: Array) -> tuple[Array, Array]:
@@ -88,7 +87,7 @@ def _correction(system: _System, X: Array) -> tuple[Array, Array]:
     That difference obeys a Riccati equation of its own, whose horizon each pass here doubles (the
     structure-preserving doubling algorithm). Unlike R, its R + BᵀXB can be inverted.
     """
-    found, _ = _riccati_step(system, X)
+    found = _riccati_step(system, X)
     closed = system.A + matmul(system.B, found.K[0])
     reach = matmul(system.B, jnp.linalg.solve(found.curvature[0], system.B.T))
     identity = jnp.eye(len(X), dtype=X.dtype)
@@ -111,7 +110,7 @@ def _remains(power: Array, count: Array) -> Array:
 
 
 def _answer(system: _System, X: Array) -> LinearGaussian:
-    found, _ = _riccati_step(system, X)
+    found = _riccati_step(system, X)
     return LinearGaussian(found.K[0], jnp.zeros_like(found.k[0]), jnp.zeros_like(system.R))
 
 
@@ -138,9 +137,13 @@ def _solve(system: _System) -> tuple[LinearGaussian, SteadyInfo]:
         refine,
         (start, jnp.bool(False), jnp.bool(True), jnp.int32(0)),
     )
-    found, minimal = _riccati_step(system, X)
+    found = _riccati_step(system, X)
     terms = jnp.abs(X).max() + jnp.abs(system.Q).max()
-    solved = stable & minimal & (jnp.abs(found.values[0, :-1, :-1] - X).max() <= eps**0.4 * terms)
+    solved = (
+        stable
+        & found.has_minimum
+        & (jnp.abs(found.values[0, :-1, :-1] - X).max() <= eps**0.4 * terms)
+    )
     status = first_status(
         (~all_finite(system), Status.INVALID_INPUT), (~solved, Status.NOT_POSITIVE_DEFINITE)
     )
@@ -166,7 +169,7 @@ def _tangent(
     """X is a fixed point of the Riccati step, whose derivative in X is the closed loop's."""
     policy, info = result
     closed = system.A + matmul(system.B, policy.K)
-    push = jax.jvp(lambda s: _riccati_step(s, info.value)[0].values[0], (system,), (d_system,))[1]
+    push = jax.jvp(lambda s: _riccati_step(s, info.value).values[0], (system,), (d_system,))[1]
     d_X = lax.custom_linear_solve(
         lambda Y: Y - matmul(closed.T, matmul(Y, closed)),
         push[:-1, :-1],

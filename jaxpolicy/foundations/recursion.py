@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxpolicy.foundations.linalg import matmul, outer
+from jaxpolicy.foundations.linalg import diagonal, matmul, outer
 
 # XLA hands a sum over this many terms to a library.
 _PLAIN_TERMS = 4096
@@ -42,14 +42,14 @@ def _in_passes(a: Array, b: Array) -> Array:
     return lax.scan(lambda total, pair: (total + _sum_of_outers(*pair), None), start, rest)[0]
 
 
-def solve_rows(rows: Float[Array, "m c"]) -> tuple[Float[Array, "m r"], Float[Array, " m"]]:
-    """A⁻¹ B for rows = [A, B], and the pivots, which are all positive if A is positive definite.
+def minimiser(rows: Float[Array, "m c"]) -> tuple[Float[Array, "m r"], Float[Array, " m"]]:
+    """−A⁻¹ B for rows = [A, B], and the pivots, which are all positive if A is positive definite.
 
     Gauss-Jordan elimination without row exchanges: the result does not depend on the units.
     """
     size = len(rows)
     if size == 1:
-        return rows[:, 1:] / rows[0, 0], rows[:, 0]
+        return rows[:, 1:] / -rows[0, 0], rows[:, 0]
     index = jnp.arange(size)
 
     # Each pass applies the update that the pass before prepared, so that it can work in place.
@@ -64,5 +64,5 @@ def solve_rows(rows: Float[Array, "m c"]) -> tuple[Float[Array, "m r"], Float[Ar
     columns = jnp.arange(rows.shape[1])
     idle = jnp.zeros_like(rows[:, 0]), jnp.zeros_like(rows[0])
     rows = lax.fori_loop(0, size + 1, update, (rows, *idle))[0]
-    pivots = jnp.where(index[:, None] == index, rows[:, :size], 0).sum(0)
-    return rows[:, size:] / pivots[:, None], pivots
+    pivots = diagonal(rows[:, :size])
+    return rows[:, size:] * (-1 / pivots)[:, None], pivots
