@@ -14,7 +14,10 @@ from jaxpolicy.fitting.affine import (
     fit_with_prior,
     standard_errors,
 )
+from jaxpolicy.fitting.mixture import Mixture, MixtureInfo, fit_mixture
 from jaxpolicy.fitting.moments import Moments, moments
+from jaxpolicy.fitting.rollouts import RolloutFitInfo, fit_dynamics, fit_policy
+from jaxpolicy.fitting.smooth import SmoothInfo, SmoothModel, fit_smooth
 from jaxpolicy.vocabulary.cost import QuadraticCost
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, linear_dynamics
 from jaxpolicy.vocabulary.status import Info, Status, StatusError
@@ -27,14 +30,23 @@ __all__ = [
     "KLStepInfo",
     "LQRInfo",
     "LinearGaussian",
+    "Mixture",
+    "MixtureInfo",
     "Moments",
     "QuadraticCost",
+    "RolloutFitInfo",
+    "SmoothInfo",
+    "SmoothModel",
     "Status",
     "StatusError",
     "SteadyInfo",
     "expected_cost",
     "fit_affine",
+    "fit_dynamics",
+    "fit_mixture",
     "fit_moments",
+    "fit_policy",
+    "fit_smooth",
     "fit_with_prior",
     "ilqr",
     "kl_step",

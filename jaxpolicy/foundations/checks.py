@@ -90,7 +90,9 @@ def checked_scalar(name: str, value: Any, dtype: Any) -> Array:
     return scalar
 
 
-def require_variation_survives(name: str, value: Any, axis: int, counted: Any = None) -> None:
+def require_variation_survives(
+    name: str, value: Any, axis: int | tuple[int, ...], counted: Any = None
+) -> None:
     """Raise if JAX's silent cast of host data to float32 would flatten it along `axis`.
 
     `counted` marks the rows that matter, and has the value's shape without its last axis.

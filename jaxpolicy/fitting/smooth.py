@@ -1,0 +1,345 @@
+"""One smooth model of the dynamics, fitted to all transitions at once."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float
+
+from jaxpolicy.fitting.kernel_ridge import (
+    Data,
+    covariance,
+    geometry,
+    kernel,
+    posterior,
+    tuned_relevance,
+)
+from jaxpolicy.foundations.checks import (
+    as_array,
+    as_floats,
+    common_leading_shape,
+    require_shape,
+    require_trailing,
+    shape_error,
+)
+from jaxpolicy.foundations.factor import eliminate
+from jaxpolicy.foundations.lanes import all_finite, select
+from jaxpolicy.foundations.linalg import (
+    epsilon,
+    gram,
+    inner,
+    matmul,
+    matvec,
+    reciprocal_or_zero,
+    sqrt_or_zero,
+)
+from jaxpolicy.foundations.solver import one_by_one
+from jaxpolicy.vocabulary.gaussian import LinearGaussian
+from jaxpolicy.vocabulary.status import Info, Status, first_status
+
+# The length scales are tuned on a model of this size, which costs a fraction of the final one.
+_TUNING_ROWS, _TUNING_STEPS = 1500, 10
+# A direction of the inputs this much narrower than the widest gets no linear trend.
+_TREND_CUTOFF = 1e-4
+# Errors along a rollout are correlated, so this many consecutive rows are left out together.
+_SEGMENT = 16
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class SmoothModel:
+    """x' = x + trend · (1, z) + Σₚ weightsₚ kernel(z, centresₚ) + noise.
+
+    Here z is (x, u), standardised by the data. Make one with `fit_smooth`. Its methods take
+    `x[..., n]` and `u[..., m]`.
+
+    Attributes:
+        noise: `[n, n]`, the covariance of the errors on left-out transitions.
+        relevance: `[n+m]`, −log of each input's length scale in units of its spread.
+    """
+
+    shift: Float[Array, " d"]
+    scale: Float[Array, " d"]
+    relevance: Float[Array, " d"]
+    centres: Float[Array, "P d"]
+    trend: Float[Array, "d+1 n"]
+    weights: Float[Array, "P n"]
+    noise: Float[Array, "n n"]
+    doubt: "_Doubt"
+
+    @property
+    def lengths(self) -> Float[Array, " n+m"]:
+        """How far each input must move to bend the dynamics, in its own units."""
+        return jnp.exp(-self.relevance) / self.scale
+
+    def mean(self, x: ArrayLike, u: ArrayLike) -> Float[Array, "... n"]:
+        """The expected next state."""
+        return _mean(self, self._joined(x, u))
+
+    def linearize(self, x: ArrayLike, u: ArrayLike) -> LinearGaussian:
+        """The tangent model at each point, with `K[..., n, n+m]` and `noise` as its covariance."""
+        return _linearize(self, self._joined(x, u))
+
+    def uncertainty(self, x: ArrayLike, u: ArrayLike) -> Float[Array, "... n n"]:
+        """The posterior covariance of `mean(x, u)`. It grows away from the data."""
+        return _uncertainty(self, self._joined(x, u))
+
+    def __repr__(self) -> str:
+        (centres, d), n = self.centres.shape[-2:], self.noise.shape[-1]
+        return f"SmoothModel(n={n}, m={d - n}, centres={centres})"
+
+    def _joined(self, x: ArrayLike, u: ArrayLike) -> Array:
+        x, u, _ = as_floats(x, u, self.shift)
+        n = self.noise.shape[-1]
+        require_trailing("x", x, (n,), "It is a state.")
+        require_trailing("u", u, (self.shift.shape[-1] - n,), "It is an action.")
+        leading = common_leading_shape("Pass one action per state.", x=(x, 1), u=(u, 1))
+        return jnp.concatenate([jnp.broadcast_to(a, (*leading, a.shape[-1])) for a in (x, u)], -1)
+
+
+class _Doubt(NamedTuple):
+    """What the posterior variance needs, in the terms of `kernel_ridge.Posterior`."""
+
+    basis: Float[Array, "P P"]
+    to_trend: Float[Array, "d+1 d+1"]
+    trend_of_features: Float[Array, "d+1 P"]
+    energies: Float[Array, " P"]
+    ridges: Float[Array, " n"]
+    unmixing: Float[Array, "n n"]  # scaled so that each independent output has unit noise
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class SmoothInfo(Info):
+    """How `fit_smooth` went.
+
+    Attributes:
+        residuals: `[..., n]`, each transition's error under a fit that left it and its neighbours
+            out. It is 0 where the mask is false.
+    """
+
+    residuals: Float[Array, "... n"]
+
+    _advice: ClassVar = {
+        Status.UNDERDETERMINED: "there are no more transitions than linear coefficients. Add more.",
+        Status.INVALID_INPUT: (
+            "a transition holds NaN or inf, or there is none. Set `mask` to false for bad steps."
+        ),
+    }
+
+
+def fit_smooth(
+    x: ArrayLike,
+    u: ArrayLike,
+    x_next: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    centres: int | None = None,
+) -> tuple[SmoothModel, SmoothInfo]:
+    """Fit x' − x = f(x, u) + noise by sparse Gaussian-process regression, with nothing to tune.
+
+    The marginal likelihood chooses one length scale per input, and how nonlinear each output is.
+    Time and memory are linear in the number of transitions. Derivatives hold those choices, the
+    centres and the uncertainty fixed.
+
+    Args:
+        x: States, `[..., n]`. The leading axes only list transitions, as in `states[:, :-1]`.
+        u: Actions, `[..., m]`.
+        x_next: The states that followed, `[..., n]`.
+        mask: `[...]`, true where a transition happened. The rest may hold NaN.
+        centres: The number of basis functions, by default 20 (n + m) between 80 and 340.
+    """
+    x, u, x_next = as_floats(x, u, x_next)
+    if x.ndim < 2 or x.size == 0:
+        raise shape_error("x", x.shape, "(M, n) or (N, T, n)", "Rows are transitions.")
+    require_shape("u", u, (*x.shape[:-1], *u.shape[-1:]), f"`x` has shape {x.shape}.")
+    require_shape("x_next", x_next, x.shape, "For rollouts, pass states[:, :-1] and states[:, 1:].")
+    mask = jnp.ones(x.shape[:-1], bool) if mask is None else as_array(mask) != 0
+    require_shape("mask", mask, x.shape[:-1], "It has one entry per transition.")
+    if centres is None:
+        centres = min(max(20 * (x.shape[-1] + u.shape[-1]), 80), 340)
+    return _fit_smooth((x, u, x_next, mask), centres=centres)
+
+
+def _solve(
+    inputs: tuple[Array, Array, Array, Array], centres: int
+) -> tuple[SmoothModel, SmoothInfo]:
+    x, u, x_next, mask = inputs
+    shape, n = x.shape, x.shape[-1]
+    rows = select(mask, jnp.concatenate([x, u, x_next], axis=-1), 0).reshape(mask.size, -1)
+    valid = all_finite(rows) & mask.any()
+    rows, mask = jnp.where(valid, rows, 0), mask.reshape(-1)
+    z, x_next = rows[:, :-n], rows[:, -n:]
+    shift, scale = _standardisation(z, mask)
+    inputs_, changes = select(mask, (z - shift) * scale, 0), x_next - z[:, :n]
+    fixed = lax.stop_gradient((inputs_, changes, x_next, mask))
+
+    # Golden-ratio steps spread the centres over time and over rollouts, whatever their lengths.
+    points = fixed[0][_spread_over(mask, np.arange(centres) * (math.sqrt(5) - 1) / 2 % 1)]
+    relevance = jnp.full(z.shape[1], math.log(0.5 / math.sqrt(z.shape[1])), z.dtype)
+    sample = _data(*_at_most(_TUNING_ROWS, *fixed))[0]
+    relevance = tuned_relevance(sample, points[: max(centres // 2, 1)], relevance, _TUNING_STEPS)
+
+    data, to_trend, unit = _data(*fixed)
+    fit = posterior(data, points, relevance, epsilon(z) * (8 + centres / 2))
+    unmixing = fit.unmixing * unit
+    trend_of_features = data.detrended(matmul(kernel(data.inputs, points, relevance), fit.basis))[1]
+    doubt = _Doubt(
+        fit.basis,
+        to_trend,
+        trend_of_features,
+        fit.energies,
+        fit.ridges,
+        unmixing * jnp.sqrt(fit.noise)[:, None],
+    )
+
+    # A Newton step on the live data is zero in value, but carries the derivatives.
+    affine, bumps = (
+        matmul(_with_one(inputs_), to_trend),
+        matmul(kernel(inputs_, points, relevance), fit.basis),
+    )
+    affine, bumps = select(mask, (affine, bumps), 0)
+    targets = matmul(changes / unit, fit.mixing)
+    linear = lax.stop_gradient(matmul(affine.T, targets - matmul(bumps, fit.weights)))
+    errors = targets - matmul(affine, linear) - matmul(bumps, fit.weights)
+    trend_step = matmul(affine.T, errors)
+    slope = (
+        matmul(bumps.T, errors) - matmul(trend_of_features.T, trend_step) - fit.ridges * fit.weights
+    )
+    step = slope / (fit.energies[:, None] + fit.ridges)
+    step -= lax.stop_gradient(step)
+    trend = matmul(
+        matmul(to_trend, linear + trend_step - matmul(trend_of_features, step)), unmixing
+    )
+    weights = matmul(fit.basis, matmul(fit.weights + step, unmixing))
+
+    shrinkage = 1 / (fit.energies[:, None] + fit.ridges)
+    left_out = matmul(_left_out(data, fit.features, shrinkage, errors, mask), unmixing)
+    noise = gram(left_out.T) / jnp.maximum(mask.sum(), 1)
+    model = SmoothModel(shift, scale, relevance, points, trend, weights, noise, doubt)
+    valid &= all_finite(model)
+    status = first_status(
+        (~valid, Status.INVALID_INPUT),
+        (mask.sum() <= jnp.sum(data.trend**2) + 0.5, Status.UNDERDETERMINED),
+    )
+    model, left_out = select(valid, (model, left_out.reshape(shape)), jnp.nan)
+    return model, SmoothInfo(status, left_out)
+
+
+_fit_smooth = one_by_one("jaxpolicy_fit_smooth", _solve, static=("centres",))
+
+
+def _standardisation(rows: Array, mask: Array) -> tuple[Array, Array]:
+    """The mean, and 1 / spread, which is 0 for a coordinate that varies by rounding at most."""
+    rows, count = lax.stop_gradient(rows), jnp.maximum(mask.sum(), 1)
+    first = rows[jnp.argmax(mask)]
+    mean = first + select(mask, rows - first, 0).sum(0) / count
+    spread = jnp.sqrt(jnp.sum(select(mask, rows - mean, 0) ** 2, axis=0) / count)
+    return mean, reciprocal_or_zero(jnp.where(spread > epsilon(rows) * jnp.abs(mean), spread, 0))
+
+
+def _spread_over(mask: Bool[Array, " N"], shares: np.ndarray) -> Array:
+    """The rows at these shares of the way through the present ones, so that padding has no say."""
+    ranks = jnp.floor(shares.astype(np.float32) * mask.sum().astype(np.float32)).astype(int)
+    return jnp.searchsorted(jnp.cumsum(mask), ranks + 1)
+
+
+def _at_most(limit: int, *columns: Array) -> tuple[Array, ...]:
+    """Evenly spaced present rows of the arrays, the last of which is the mask."""
+    if len(columns[-1]) <= limit:
+        return columns
+    rows = _spread_over(columns[-1], np.arange(limit) / limit)
+    fresh = jnp.diff(rows, prepend=-1) > 0
+    return select(fresh, tuple(column[rows] for column in columns), False)
+
+
+def _data(inputs: Array, changes: Array, x_next: Array, mask: Array) -> tuple[Data, Array, Array]:
+    """The regression, the map from (1, z) to its trend basis, and the unit of each target."""
+    present, count = mask.astype(inputs.dtype), jnp.maximum(mask.sum(), 1)
+    affine = _with_one(inputs) * present[:, None]
+    padded = jnp.pad(affine, ((0, max(affine.shape[1] - len(affine), 0)), (0, 0)))
+    _, values, directions = jnp.linalg.svd(padded, full_matrices=False)
+    to_trend = directions.T * reciprocal_or_zero(
+        jnp.where(values > _TREND_CUTOFF * values[0], values, 0)
+    )
+    data = Data(inputs, present, matmul(affine, to_trend), changes, changes[0])
+    targets = data.detrended(data.detrended(changes)[0])[0]
+    rounding = epsilon(inputs) ** 2 * jnp.sum(x_next**2 + changes**2, axis=0) / count
+    variance = jnp.sum(targets**2, axis=0) / count + rounding
+    unit = jnp.sqrt(jnp.where(variance > 0, variance, 1))
+    rounding = jnp.where(variance > 0, rounding / unit**2, epsilon(inputs) ** 2)
+    return data._replace(targets=targets / unit, rounding=rounding), to_trend, unit
+
+
+def _left_out(data: Data, features: Array, shrinkage: Array, errors: Array, mask: Array) -> Array:
+    """(I − H)⁻¹ e for each segment of present rows, with H its block of the hat matrix."""
+    count = len(mask)
+    order = jnp.argsort(~mask, stable=True)
+
+    def in_segments(rows: Array) -> Array:
+        padded = jnp.pad(rows[order], ((0, -count % _SEGMENT), (0, 0)))
+        return padded.reshape(-1, _SEGMENT, rows.shape[1])
+
+    features, trend = in_segments(features), in_segments(data.trend)
+    # A segment that alone spans some direction would otherwise give 0 / 0.
+    unexplained = 1.001 * jnp.eye(_SEGMENT, dtype=errors.dtype) - gram(trend)
+
+    def one_output(output: tuple[Array, Array]) -> Array:
+        whitener = eliminate(unexplained - inner(features * output[0], features)).whitener
+        return matvec(whitener.mT, matvec(whitener, output[1]))
+
+    solved = lax.map(one_output, (shrinkage.T, jnp.moveaxis(in_segments(errors), -1, 0)))
+    return jnp.zeros_like(errors).at[order].set(solved.reshape(len(solved), -1).T[:count])
+
+
+def _with_one(z: Array) -> Array:
+    return jnp.pad(z, ((0, 0), (1, 0)), constant_values=1)
+
+
+def _features(model: SmoothModel, points: Array) -> tuple[Array, Array]:
+    z = (points.reshape(-1, points.shape[-1]) - model.shift) * model.scale
+    return z, kernel(z, model.centres, model.relevance)
+
+
+@jax.jit
+def _mean(model: SmoothModel, points: Array) -> Array:
+    z, bumps = _features(model, points)
+    change = model.trend[0] + matmul(z, model.trend[1:]) + matmul(bumps, model.weights)
+    n = change.shape[-1]
+    return points[..., :n] + change.reshape(*points.shape[:-1], n)
+
+
+@jax.jit
+def _linearize(model: SmoothModel, points: Array) -> LinearGaussian:
+    z, _ = _features(model, points)
+    (count, d), n = model.centres.shape, model.noise.shape[-1]
+    ab, aa, bb = geometry(z, model.centres, model.relevance)
+    by_ab = jax.jvp(lambda ab: covariance(ab, aa, bb), (ab,), (jnp.ones_like(ab),))[1]
+    by_aa = jax.jvp(lambda aa: covariance(ab, aa, bb), (aa,), (jnp.ones_like(aa),))[1]
+    moments = (model.weights[:, :, None] * model.centres[:, None]).reshape(count, n * d)
+    pull = matmul(by_ab, moments).reshape(-1, n, d)
+    pull += 2 * matmul(by_aa, model.weights)[..., None] * z[:, None]
+    K = (model.trend[1:].T + pull * jnp.exp(2 * model.relevance)) * model.scale
+    K = (K + jnp.eye(n, d, dtype=K.dtype)).reshape(*points.shape[:-1], n, d)
+    return LinearGaussian(K, _mean(model, points) - matvec(K, points), model.noise).checked()
+
+
+@jax.jit
+def _uncertainty(model: SmoothModel, points: Array) -> Array:
+    z, bumps = _features(model, points)
+    doubt = model.doubt
+    affine, features = matmul(_with_one(z), doubt.to_trend), matmul(bumps, doubt.basis)
+    aa = geometry(z, z[:1], model.relevance)[1]
+    beyond_centres = jnp.maximum(
+        covariance(aa, aa, aa) - jnp.sum(features**2, axis=-1, keepdims=True), 0
+    )
+    features -= matmul(affine, doubt.trend_of_features)
+    variances = matmul(features**2, 1 / (doubt.energies[:, None] + doubt.ridges))
+    variances += jnp.sum(affine**2, axis=-1, keepdims=True) + beyond_centres / doubt.ridges
+    cov = gram(doubt.unmixing.T * sqrt_or_zero(variances)[:, None])
+    return cov.reshape(*points.shape[:-1], *cov.shape[1:])
