@@ -11,13 +11,14 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from jaxpolicy.fitting.pooling import about_step_means, beliefs, smoothed
+from jaxpolicy.fitting.steps import Guide
 from jaxpolicy.foundations.factor import eliminate
 from jaxpolicy.foundations.lanes import select
 from jaxpolicy.foundations.linalg import gram, inner, matmul, matvec, reciprocal_or_zero
 
 _FOLDS = 5
 # The gain is corrected over these reaches in steps, from one gain for all time to the finest.
-_REACHES = (1e9, 100, 20, 6, 2)
+_REACHES = (1e9, 60, 15, 5, 1.5)
 # The ridges to choose among for each correction, in samples.
 _RIDGES = (0.03, 0.3, 1.5, 6, 25, 100, 1e3, 1e9)
 # The half-widths in steps of the local quadratics to choose among for the offset. 0 is none.
@@ -27,8 +28,8 @@ _NEARBY_ERRORS = 40
 
 def smooth_feedback(
     x: Float[Array, "T N n"], u: Float[Array, "T N m"], present: Bool[Array, "T N"]
-) -> tuple[Float[Array, "T m n"], Float[Array, "T m"], Float[Array, "T N m"]]:
-    """The gain, the action at each step's mean state, and the errors on left-out rollouts."""
+) -> Guide:
+    """Fit the controller, for rollouts whose padding is zero."""
     (x_mean, x), (u_mean, u) = about_step_means(x, present), about_step_means(u, present)
     x_scale, u_scale = (
         lax.stop_gradient(jnp.sqrt(reciprocal_or_zero((a**2).sum((0, 1)) / present.sum().clip(1))))
@@ -42,10 +43,12 @@ def smooth_feedback(
         jax.vmap(about_step_means, (None, 0), 1)(a, kept) for a in (x, u)
     )
 
+    def errors(K: Array, offsets: Array) -> Array:
+        """Each rollout's error under each fold, `[T, N, folds, m]`."""
+        return jnp.moveaxis(u[:, None] - inner(x[:, None], K) - offsets[:, :, None], 1, 2)
+
     def left_out(K: Array, offsets: Array) -> Array:
-        """Each rollout's error under the fold that lacks it."""
-        errors = u[:, None] - inner(x[:, None], K) - offsets[:, :, None]
-        return select(judged, jnp.moveaxis(errors, 1, 2)[:, jnp.arange(len(fold)), fold], 0)
+        return select(judged, errors(K, offsets)[:, jnp.arange(len(fold)), fold], 0)
 
     def blend(candidates: Array, errors: Array) -> Array:
         counts = judged.sum(1).astype(x.dtype) * errors.shape[-1]
@@ -84,7 +87,8 @@ def smooth_feedback(
     offsets = blend(*lax.map(with_width, jnp.array(_WIDTHS, x.dtype)))
     u_unit = reciprocal_or_zero(u_scale)
     gain = K[:, -1] * u_unit[:, None] * x_scale
-    return gain, u_mean + offsets[:, -1] * u_unit, left_out(K, offsets) * u_unit
+    by_fold = select(judged, errors(K, offsets)[:, :, :-1] * u_unit, 0)
+    return Guide(gain, u_mean + offsets[:, -1] * u_unit, by_fold, fold, judged)
 
 
 def _local_quadratic(counts: Float[Array, "... L"], lags: Float[Array, " L"]) -> Array:
