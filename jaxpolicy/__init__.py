@@ -18,6 +18,8 @@ from jaxpolicy.fitting.mixture import Mixture, MixtureInfo, fit_mixture
 from jaxpolicy.fitting.moments import Moments, moments
 from jaxpolicy.fitting.rollouts import RolloutFitInfo, fit_dynamics, fit_policy
 from jaxpolicy.fitting.smooth import SmoothInfo, SmoothModel, fit_smooth
+from jaxpolicy.learning.guided_search import GuidedInfo, GuidedState, guided_search
+from jaxpolicy.learning.sample_lqg import Learner, LearnerInfo, LearnerState, sample_lqg
 from jaxpolicy.vocabulary.cost import QuadraticCost
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, linear_dynamics
 from jaxpolicy.vocabulary.status import Info, Status, StatusError
@@ -25,10 +27,15 @@ from jaxpolicy.vocabulary.status import Info, Status, StatusError
 __all__ = [
     "FitInfo",
     "Gaussian",
+    "GuidedInfo",
+    "GuidedState",
     "ILQRInfo",
     "Info",
     "KLStepInfo",
     "LQRInfo",
+    "Learner",
+    "LearnerInfo",
+    "LearnerState",
     "LinearGaussian",
     "Mixture",
     "MixtureInfo",
@@ -48,6 +55,7 @@ __all__ = [
     "fit_policy",
     "fit_smooth",
     "fit_with_prior",
+    "guided_search",
     "ilqr",
     "kl_step",
     "linear_dynamics",
@@ -57,6 +65,7 @@ __all__ = [
     "moments",
     "quadratize",
     "rollout",
+    "sample_lqg",
     "standard_errors",
     "steady_lqr",
     "trajectory_kl",

@@ -36,6 +36,7 @@ class ILQRInfo(Info):
     Attributes:
         cost: The total cost of `states[T+1, n]` and `actions[T, m]`.
         costates: `[T+1, n]`, the gradient of the cost to go at each state.
+        value: `[T+1, n, n]`, its Hessian, without the curvature of the dynamics.
         saturated: `[T, m]`, which actions are held at a limit. They have no feedback.
         damping: The regularisation in the returned gains, relative to each action's curvature.
             It is 0 unless the model at the solution is not convex or the solver stopped early.
@@ -46,6 +47,7 @@ class ILQRInfo(Info):
     states: Float[Array, "T+1 n"]
     actions: Float[Array, "T m"]
     costates: Float[Array, "T+1 n"]
+    value: Float[Array, "T+1 n n"]
     saturated: Bool[Array, "T m"]
     damping: Float[Array, ""]
 
@@ -149,8 +151,9 @@ def _solve(inputs: _Inputs) -> tuple[LinearGaussian, ILQRInfo]:
     # A path on which a derivative is not finite is still the best so far: give it without feedback.
     open_loop = LinearGaussian(jnp.zeros_like(K), path.actions, jnp.zeros_like(policy.cov))
     policy = select(all_finite(policy), policy, open_loop)
-    policy, point, cost = select(valid, (policy, point, path.costs.sum()), jnp.nan)
-    return policy, ILQRInfo(status, cost, iterations, *point, ~found.free, damping)
+    answer = policy, point, path.costs.sum(), found.values[:, :-1, :-1]
+    policy, point, cost, value = select(valid, answer, jnp.nan)
+    return policy, ILQRInfo(status, cost, iterations, *point, value, ~found.free, damping)
 
 
 def _tangent(
@@ -159,19 +162,20 @@ def _tangent(
     info = result[1]
     point, free = Point(info.states, info.actions, info.costates), ~info.saturated
 
-    def outputs(
-        task: Task, point: Point, temperature: Array | None
-    ) -> tuple[LinearGaussian, Array]:
-        policy = _policy(feedback(task, point, free, info.damping), point, temperature)
-        return policy, stage_costs(task.cost, task.final_cost, point.states, point.actions).sum()
+    def outputs(task: Task, point: Point, temperature: Array | None) -> tuple:
+        found = feedback(task, point, free, info.damping)
+        cost = stage_costs(task.cost, task.final_cost, point.states, point.actions).sum()
+        return _policy(found, point, temperature), cost, found.values[:, :-1, :-1]
 
     d_point = point_tangent(inputs.task, tangents.task, point, free)
-    d_policy, d_cost = jax.jvp(
+    d_policy, d_cost, d_value = jax.jvp(
         outputs,
         (inputs.task, point, inputs.temperature),
         (tangents.task, d_point, tangents.temperature),
     )[1]
-    return d_policy, replace(info, cost=d_cost, damping=jnp.zeros_like(d_cost), **d_point._asdict())
+    return d_policy, replace(
+        info, cost=d_cost, value=d_value, damping=jnp.zeros_like(d_cost), **d_point._asdict()
+    )
 
 
 _ilqr = one_by_one("jaxpolicy_ilqr", _solve, _tangent)

@@ -1,0 +1,1 @@
+"""From rollouts to better controllers, built from the fits and the solvers."""
