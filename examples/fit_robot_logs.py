@@ -48,9 +48,8 @@ def report(x, u):
     for name, fit in fits.items():
         policy, info = fit(*training)
         errors[name] = error(policy.mean(x[split:]))
-        print(
-            f"{name}: held-out error {errors[name]:.4g}, largest gain {np.nanmax(abs(policy.K)):.4g}"
-        )
+        gain = np.nanmax(abs(policy.K))
+        print(f"{name}: held-out error {errors[name]:.4g}, largest gain {gain:.4g}")
         print(f"  ranks: {tally(info.rank)}")
         print(f"  statuses: {tally(info.status, lambda code: jp.Status(code).name)}")
     return errors

@@ -37,7 +37,8 @@ def episode(env, policy, rng, seed):
 
 def main(picture="reacher.png", seed=0):
     env, rng = gymnasium.make("Reacher-v5"), np.random.default_rng(0)
-    learner = jp.sample_lqg(cost, distance, limits=(-1, 1))
+    # The elbow can bend either way. Shorter steps more often find the side that the start favours.
+    learner = jp.sample_lqg(cost, distance, limits=(-1, 1), max_kl=300)
     first = jp.LinearGaussian(jnp.zeros((HORIZON, 2, 10)), jnp.zeros(2), 0.05**2 * jnp.eye(2))
     state, returns = learner.init(first, ROLLOUTS), []
     print(f"return of doing nothing: {episode(env, state.policy, None, seed)[2]:.2f}")

@@ -94,32 +94,33 @@ def descend(task: Task, path: Path, max_iterations: Array, tolerance: Array) -> 
 
     def iterate(state: Descent) -> Descent:
         path = state.path
-        found, damping, first = passes(path, state.damping)
+        # Damping weakens the feedback, so the pass whose gains are returned starts without any.
+        exhausted = (state.iterations >= max_iterations) | (state.damping >= _MOST_DAMPING)
+        found, damping, first = passes(path, jnp.where(exhausted, 0, state.damping))
         predicted = -0.5 * found.values[0, -1, -1]
         scale, noise = jnp.abs(path.costs).sum(), _rounding(path, found)
         small = predicted <= jnp.maximum(tolerance * scale, noise)
         # Damping shrinks the prediction, so only a pass that started undamped can end the search.
-        undamped = state.damping == 0
+        undamped = exhausted | (state.damping == 0)
         at_saddle = small & undamped & (damping > 0)
         K, k, predicted = lax.cond(
             at_saddle,
             lambda: _negative_curvature(first, scale),
             lambda: (found.K, found.k, predicted),
         )
-        exhausted = state.iterations >= max_iterations
         searching = ~exhausted & (~small | at_saddle) & _is_convex(found) & (predicted > 0)
         floor = jnp.where(at_saddle, jnp.maximum(tolerance * scale, noise), 0)
         path, length = _search(task, path, K, k, predicted, floor, searching)
         moved = length > 0
         # A step that the line search cannot tell from rounding is as good as none.
         converged = undamped & ~moved & (small | (searching & (predicted <= 100 * noise)))
-        converged &= _is_convex(found)
-        stopped = converged | exhausted | (damping >= _MOST_DAMPING)
+        converged &= _is_convex(found) & ~(at_saddle & exhausted)
+        stopped = converged | exhausted | ~_is_convex(found)
         lowered = jnp.where(small | (damping < _LEAST_DAMPING), 0, damping / _DAMPING_FACTOR)
         after = jnp.where((length >= 0.5) | small, lowered, damping)
         after = jnp.where(searching & ~small & (length < 0.1), _raised(damping), after)
         return Descent(
-            select(moved & ~stopped, path, state.path),
+            select(moved, path, state.path),
             found,
             jnp.where(stopped, damping, after),
             state.iterations + (searching | ~stopped),

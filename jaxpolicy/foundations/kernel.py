@@ -11,11 +11,13 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec as P
 
 
 class Kernel:
@@ -46,8 +48,8 @@ class Kernel:
         batching.primitive_batchers[primitive] = self._batch
         if jvp is not None:
             ad.primitive_jvps[primitive] = self._differentiate
-        mlir.register_lowering(primitive, mlir.lower_fun(partial(self._lower, on_cpu=False)))
-        mlir.register_lowering(primitive, mlir.lower_fun(partial(self._lower, on_cpu=True)), "cpu")
+        mlir.register_lowering(primitive, partial(self._lowering_rule, on_cpu=False))
+        mlir.register_lowering(primitive, partial(self._lowering_rule, on_cpu=True), "cpu")
 
     def __call__(self, inputs: Any, axes: int, **options: Any) -> Any:
         """Apply the kernel over the first `axes` axes. The options are static."""
@@ -104,11 +106,47 @@ class Kernel:
             for result, change in zip(results, jax.tree.leaves(changes), strict=True)
         ]
 
+    def _lowering_rule(self, context: Any, *operands: Any, **static: Any) -> Any:
+        # shard_map has done its checks by now. Forgetting which values vary across devices spares
+        # every loop in the kernel from having to declare that for its carry.
+        def plain(avals: Any) -> list[Any]:
+            return [
+                jax.core.ShapedArray(a.shape, a.dtype, a.weak_type, sharding=a.sharding)
+                for a in avals
+            ]
+
+        context = context.replace(
+            avals_in=plain(context.avals_in), avals_out=plain(context.avals_out)
+        )
+        return mlir.lower_fun(self._lower)(context, *operands, **static)
+
     def _lower(self, *leaves: Array, on_cpu: bool, tree: Any, axes: int, options: Any) -> Any:
         batch = _batch_shape(leaves, axes)
         if 0 in batch:
             lanes = jax.tree.leaves(self._lane_outputs(leaves, tree, axes, options))
             return [jnp.zeros((*batch, *lane.shape), lane.dtype) for lane in lanes]
+        mesh, splits = _split_over_devices(leaves, axes)
+        if any(splits):
+            # Left to itself, the compiler would gather every lane to decide on the rare branches.
+            specs = [
+                P(*(None if size == 1 else s for size, s in zip(a.shape, splits, strict=False)))
+                for a in leaves
+            ]
+            local = partial(self._lower, on_cpu=on_cpu, tree=tree, axes=axes, options=options)
+            if mesh.explicit_axes:
+                leaves = jax.sharding.reshard(
+                    leaves, tuple(jax.NamedSharding(mesh, s) for s in specs)
+                )
+            names = {*mesh.explicit_axes, *mesh.auto_axes}
+            mapped = jax.shard_map(
+                local,
+                mesh=mesh,
+                in_specs=tuple(specs),
+                out_specs=P(*splits),
+                axis_names=names,
+                check_vma=False,
+            )
+            return mapped(*leaves)
         full = [
             leaf if self._shared and math.prod(leaf.shape[:axes]) == 1 else _broadcast(leaf, batch)
             for leaf in leaves
@@ -116,6 +154,21 @@ class Kernel:
         flat = [leaf.reshape(math.prod(leaf.shape[:axes]), *leaf.shape[axes:]) for leaf in full]
         results = jax.tree.leaves(self._run(tree.unflatten(flat), on_cpu, **dict(options)))
         return [result.reshape((*batch, *result.shape[1:])) for result in results]
+
+
+def _split_over_devices(leaves: Any, axes: int) -> tuple[Any, list[Any]]:
+    """The mesh, and the mesh axes that each batch axis is split over."""
+    shardings = [jax.typeof(leaf).sharding for leaf in leaves]
+    mesh = max((sharding.mesh for sharding in shardings), key=lambda mesh: len(mesh.axis_names))
+    splits = [
+        next((s.spec[axis] for s in shardings if len(s.spec) > axis and s.spec[axis]), None)
+        for axis in range(axes)
+    ]
+    # On an automatic mesh the split is not known yet. The outermost axis is the likely one.
+    devices = math.prod(mesh.shape[name] for name in mesh.auto_axes)
+    if axes and not any(splits) and devices > 1 and _batch_shape(leaves, axes)[0] % devices == 0:
+        splits[0] = mesh.auto_axes
+    return mesh, splits
 
 
 def _batch_shape(leaves: Any, axes: int) -> tuple[int, ...]:

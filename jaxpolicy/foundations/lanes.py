@@ -48,6 +48,7 @@ def map_windows(function: Callable[[Any], Tree], inputs: Any, width: int) -> Tre
         return function(inputs)
     windows = -(-lanes // width)
     width = -(-lanes // windows)  # the last window overlaps its neighbour as little as possible
+    function, inputs = _on_flat_lanes(function, inputs)
     function = jax.jit(function)  # traced once, for both its shapes and the loop
     shapes = jax.eval_shape(lambda: function(_read(inputs, 0, width)))
 
@@ -68,6 +69,7 @@ def redo_lanes(
     """Replace the results of the pending lanes by the function's, at no cost if there are none."""
     lanes = len(pending)
     width = min(width, lanes)
+    function, inputs = _on_flat_lanes(function, inputs)
     # The search for the next pending lane stays within a segment, so that it is not quadratic.
     segment = min(lanes, max(width, 4096))
 
@@ -93,6 +95,22 @@ def lapack_width(work_per_lane: int) -> int:
     On JAX 0.10.2, two calls that both wait for the pool can deadlock.
     """
     return max(1, min(32, 8192 // max(work_per_lane, 1)))
+
+
+def _on_flat_lanes(
+    function: Callable[[Any], Tree], inputs: Any
+) -> tuple[Callable[[Any], Tree], Any]:
+    """The same call with each lane stored flat, or XLA copies the batch for each loop's layout."""
+
+    def restored(flat: Any) -> Tree:
+        return function(
+            jax.tree.map(lambda a, like: a.reshape(len(a), *like.shape[1:]), flat, shapes)
+        )
+
+    shapes = jax.eval_shape(lambda: inputs)
+    return restored, jax.tree.map(
+        lambda leaf: leaf.reshape(len(leaf), leaf.size // len(leaf)), inputs
+    )
 
 
 # Both clamp a window that would run past the end, and clamp it alike.

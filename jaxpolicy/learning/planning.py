@@ -18,9 +18,9 @@ from jaxpolicy.foundations.linalg import matmul, matvec
 from jaxpolicy.learning.experience import Objective
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
-# A model error e costs about λᵀe + ½ eᵀPe, for the slope λ and curvature P of the cost to go. A plan
-# is charged these multiples of the typical size of each term. They exceed 1 because errors persist
-# from step to step, and because a planner seeks out the ones that flatter it.
+# A model error e costs about λᵀe + ½ eᵀPe, for the slope λ and curvature P of the cost to go. A
+# plan is charged these multiples of the typical size of each term. They exceed 1 because errors
+# persist from step to step, and because a planner seeks out the ones that flatter it.
 _SLOPE_CHARGE, _CURVATURE_CHARGE = 1.2, 8.0
 _ITERATIONS, _TOLERANCE = 20, 1e-4
 # Under a KL cap, how many times its price is adjusted, and the share of the cap that is aimed for.
@@ -70,8 +70,13 @@ class Planner(NamedTuple):
         (horizon, _, n), dtype = base.policy.K.shape, base.policy.K.dtype
         whiteners = [eliminate(t.policy.cov).whitener for t in (base, other) if t is not None]
 
+        rounds = 2 + (1 if max_kl is None else _PRICINGS)
+
         def plan(index: Array, carry: tuple) -> tuple:
             policy, value, price = carry
+            # The first round takes no step: it finds the cost to go that prices the risk. Nor does
+            # the last: it finds the gains without the risk, whose curvature is erratic.
+            stepping = (index > 0) & (index < rounds - 1)
             tethers = [t for t in (base._replace(price=price), other) if t is not None]
 
             def cost(x: Array, u: Array, t: Array) -> Array:
@@ -82,9 +87,12 @@ class Planner(NamedTuple):
                 pulls = (
                     tether.cost(w, x, u, t) for tether, w in zip(tethers, whiteners, strict=True)
                 )
-                return self.objective.cost(x, u, t) + caution * risk + sum(pulls)
+                return (
+                    self.objective.cost(x, u, t)
+                    + jnp.where(stepping, caution, 0) * risk
+                    + sum(pulls)
+                )
 
-            # The first round takes no step: it finds the cost to go that prices the risk.
             found, info = ilqr(
                 partial(_step, self.model),
                 cost,
@@ -92,22 +100,21 @@ class Planner(NamedTuple):
                 self.starts.mean(0),
                 policy,
                 limits=self.objective.limits,
-                max_iterations=jnp.where(index == 0, 0, _ITERATIONS),
+                max_iterations=jnp.where(stepping, _ITERATIONS, 0),
                 tolerance=_TOLERANCE,
             )
             policy = select(index == 0, policy, replace(found, cov=policy.cov))
             if max_kl is not None:
                 excess = self.forecast(policy, base.policy)[1] / (_AIM * max_kl)
-                price *= jnp.where(index == 0, 1, jnp.clip(excess**0.6, 1 / 30, 30))
+                price *= jnp.where(stepping, jnp.clip(excess**0.6, 1 / 30, 30), 1)
             return policy, select(index == 0, (info.costates, info.value), value), price
 
         value = jnp.zeros((horizon + 1, n), dtype), jnp.zeros((horizon + 1, n, n), dtype)
-        rounds = 2 if max_kl is None else 1 + _PRICINGS
         policy, _, price = lax.fori_loop(0, rounds, plan, (base.policy, value, base.price))
         return policy if max_kl is None else self._within(policy, base.policy, max_kl), price
 
     def action_effect(self, states: Array, actions: Array, cov: Array) -> Array:
-        """The variance that action noise gives the next state, as a multiple of the model's error."""
+        """The variance that action noise gives the next state, in units of the model's error."""
         B = self.model.linearize(states, actions).K[..., states.shape[-1] :]
         seen = matmul(eliminate(self.model.noise).whitener, B)
         return jnp.sum(matmul(seen, cov) * seen, axis=-2).mean()

@@ -30,7 +30,7 @@ from jaxpolicy.vocabulary.status import Info, Status, describe, first_status
 # The model is fitted to about this many recent rollouts, always including the best policy's.
 _REMEMBERED = 20
 _FORECAST_ROLLOUTS = 16
-_LEAST_CAUTION, _MOST_CAUTION = 1 / 30, 1e4
+_LEAST_CAUTION, _MOST_CAUTION = 1 / 30, 1e3
 # The price of leaving the best policy, as a share of the cost per step. It only settles directions
 # that neither the cost nor the model's uncertainty cares about.
 _LEAST_PRICE = 1e-5
@@ -54,11 +54,12 @@ class LearnerState:
     Attributes:
         policy: The policy to roll out next, with its exploration noise.
         best_policy: The best that has been rolled out. Of two that tie within noise, the newer.
-        best_cost: The lowest measured cost, and `best_error` its standard error.
+        best_cost: Its measured cost, and `best_error` its standard error.
         predicted_cost: What the model expects `policy` to cost.
         caution: How dearly plans pay for the model's uncertainty.
         exploration: The noise's variance, as a share of `first_cov`.
         kl_price: The multiplier that kept the last step within `max_kl`.
+        stepped: Whether `policy` is a new plan, rather than the best policy again.
         memory: Recent batches of rollouts. `best_slot` is the best policy's, and is not replaced.
     """
 
@@ -71,6 +72,7 @@ class LearnerState:
     first_cov: Float[Array, "T m m"]
     exploration: Float[Array, ""]
     kl_price: Float[Array, ""]
+    stepped: Bool[Array, ""]
     memory: Batch
     best_slot: Int[Array, ""]
     next_slot: Int[Array, ""]
@@ -159,7 +161,19 @@ def first_state(policy: LinearGaussian, rollouts: int = 5) -> LearnerState:
     zero, one, unknown = (jnp.full((), value, dtype) for value in (0, 1, jnp.finfo(dtype).max))
     slot = jnp.zeros((), jnp.int32)
     return LearnerState(
-        policy, policy, unknown, zero, unknown, one, policy.cov, one, zero, memory, slot, slot
+        policy,
+        policy,
+        unknown,
+        zero,
+        unknown,
+        one,
+        policy.cov,
+        one,
+        zero,
+        jnp.bool(False),
+        memory,
+        slot,
+        slot,
     )
 
 
@@ -188,26 +202,45 @@ def _judged(
 ) -> tuple[LearnerState, Array, Array]:
     """The state once it has taken in the rollouts, their cost, and whether the step is kept."""
     cost, error = batch.measured_cost(objective)
-    slack = 2 * state.best_error + 1e-5 * jnp.abs(cost)
+    # A batch whose cost scatters widely must not pass as a tie for that very reason.
+    slack = 3 * jnp.hypot(state.best_error, jnp.minimum(error, 2 * state.best_error))
+    slack += 1e-4 * jnp.abs(cost)
     kept = (cost < jnp.inf) & (cost - slack <= state.best_cost)
     measured_before = state.best_cost < jnp.finfo(cost.dtype).max
     promised = jnp.maximum(state.best_cost - state.predicted_cost, 0)
     delivered = (state.best_cost - cost + slack) / (promised + slack)
+    # A step that promised and changed nothing beyond noise is no evidence that the model is good.
+    idle = kept & (cost + slack >= state.best_cost) & (promised <= slack)
     factor = jnp.select([~kept, delivered > 0.5, delivered < 0.2], [3, 1 / 4, 3**0.5], 1)
     caution = state.caution * jnp.where(measured_before, factor, 1).astype(cost.dtype)
+    caution = jnp.where(idle, jnp.maximum(state.caution, 1), caution)
 
-    slot, slots = state.next_slot, len(state.memory.mask)
+    # Its rollouts replace their twins, or the model would forget all but one narrow tube. But a
+    # model that offered no step needs its old rollouts flushed out.
+    twin = idle & state.stepped
+    slot, slots = jnp.where(twin, state.best_slot, state.next_slot), len(state.memory.mask)
     stored = batch.to_store(state.memory, failed=~kept)
     best_slot = jnp.where(kept | ~measured_before, slot, state.best_slot)
+    # Averaging over ties keeps one lucky batch from setting a record that nothing can match.
+    share = jnp.where(idle, 0.3, 1).astype(cost.dtype)
+    best = state.best_cost, state.best_error
+    best_cost, best_error = select(
+        kept,
+        tuple(
+            (1 - share) * old + share * new for old, new in zip(best, (cost, error), strict=True)
+        ),
+        best,
+    )
+    following = (slot + 1 + ((slot + 1) % slots == best_slot)) % slots
     state = replace(
         state,
         best_policy=select(kept, state.policy, state.best_policy),
-        best_cost=jnp.minimum(cost, state.best_cost),
-        best_error=jnp.where(kept, error, state.best_error),
+        best_cost=best_cost,
+        best_error=best_error,
         caution=jnp.clip(caution, _LEAST_CAUTION, _MOST_CAUTION),
         memory=jax.tree.map(lambda old, new: old.at[slot].set(new), state.memory, stored),
         best_slot=best_slot,
-        next_slot=(slot + 1 + ((slot + 1) % slots == best_slot)) % slots,
+        next_slot=jnp.where(twin, state.next_slot, following),
     )
     return state, cost, kept
 
@@ -243,12 +276,14 @@ def _update(
 
     planned = all_finite((policy, forecast, baseline, price))
     measured = state.best_cost < jnp.finfo(cost.dtype).max
-    retreat = ~planned | (measured & ~kept & ((cost == jnp.inf) | (max_kl is not None)))
+    retreat = ~planned | (forecast > baseline + state.best_error)
+    retreat |= measured & ~kept & ((cost == jnp.inf) | (max_kl is not None))
     # The model's bias cancels in the difference between two forecasts.
     predicted = jnp.where(retreat | ~measured, 0, forecast - baseline) + state.best_cost
     state = replace(
         state,
         policy=select(retreat, best, policy),
+        stepped=~retreat,
         predicted_cost=predicted,
         exploration=exploration,
         kl_price=jnp.where(retreat, state.kl_price, price),

@@ -30,11 +30,11 @@ class StatusError(RuntimeError):
     """Raised by `info.check()` when a problem's status is not OK."""
 
 
-def first_status(*cases: tuple[Any, Any]) -> Int[Array, "..."]:
+def first_status(*cases: tuple[Array, Status]) -> Int[Array, "..."]:
     """The status of the first (condition, status) pair that holds, and OK if none does."""
     result = jnp.int32(Status.OK)
     for condition, status in reversed(cases):
-        result = jnp.where(condition, jnp.asarray(status, jnp.int32), result)
+        result += condition * (int(status) - result)
     return result
 
 
