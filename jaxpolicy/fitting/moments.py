@@ -19,9 +19,9 @@ from jaxpolicy.fitting.samples import (
     weighted_rows,
 )
 from jaxpolicy.foundations.checks import as_floats, cast, common_leading_shape, require_trailing
-from jaxpolicy.foundations.factor import compress, psd_root
+from jaxpolicy.foundations.factor import LONG_SUM, compress, psd_root, quick_compress
 from jaxpolicy.foundations.kernel import Kernel
-from jaxpolicy.foundations.lanes import cache_width, map_windows, select
+from jaxpolicy.foundations.lanes import cache_width, map_windows, redo_lanes, select
 from jaxpolicy.foundations.linalg import gram, matmul, outer, symmetrize
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
 from jaxpolicy.vocabulary.status import describe
@@ -230,8 +230,17 @@ def _root_of(columns: Array) -> Array:
     return _compress(lax.stop_gradient(columns), columns.ndim - 2)
 
 
+def _compress_lanes(columns: Array, on_cpu: bool) -> Array:
+    size, count = columns.shape[1:]
+    width = cache_width(columns, on_cpu)
+    if count <= max(LONG_SUM, size):
+        return map_windows(compress, columns, width)
+    roots, accurate = map_windows(quick_compress, columns, width)
+    return redo_lanes(~accurate, compress, columns, roots, max(width // 16, 1))
+
+
 _compress = Kernel(
     "jaxpolicy_compress",
-    run=lambda columns, on_cpu: map_windows(compress, columns, cache_width(columns, on_cpu)),
+    run=_compress_lanes,
     outputs=lambda columns: jax.ShapeDtypeStruct(columns.shape[:1] * 2, columns.dtype),
 )

@@ -10,6 +10,7 @@ from jax import Array
 
 # Rounding to float32 may move a sample by this share of its coordinate's range, and no more.
 _TOLERATED_ROUNDING = 1e-3
+_COMPUTED_IN = {np.dtype("float32"), np.dtype("float64")}
 
 
 def as_array(value: Any) -> Array:
@@ -25,6 +26,9 @@ def as_array(value: Any) -> Array:
 
 def float_dtype(*arrays: Array) -> np.dtype:
     """The dtype to compute in: the widest float among the arrays, and at least float32."""
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) == 1 and dtypes <= _COMPUTED_IN:  # the usual case, without JAX's slow promotion
+        return dtypes.pop()
     if any(jnp.issubdtype(array.dtype, jnp.complexfloating) for array in arrays):
         raise ValueError("Complex numbers are not supported: stack the real and imaginary parts.")
     return jnp.promote_types(jnp.result_type(float, *arrays), jnp.float32)
@@ -63,6 +67,8 @@ def require_trailing(name: str, array: Array, trailing: tuple[int, ...], mend: s
 def common_leading_shape(mend: str, **named: tuple[Array, int]) -> tuple[int, ...]:
     """Broadcast the leading axes of named (array, number of trailing axes) pairs."""
     leading = [array.shape[: array.ndim - trailing] for array, trailing in named.values()]
+    if len(set(leading)) == 1:
+        return leading[0]
     try:
         return np.broadcast_shapes(*leading)
     except ValueError:

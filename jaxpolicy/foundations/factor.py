@@ -110,8 +110,7 @@ def _sweep(matrix: Array, count: int, drop_rounding: bool = False) -> Array:
 def psd_root(cov: Float[Array, "... d d"]) -> Float[Array, "... d d"]:
     """A lower triangular L with L Lᵀ = cov, which may be singular. NaN if it is indefinite."""
     cov = symmetrize(cov)
-    packed = _sweep(cov, cov.shape[-1], drop_rounding=True)
-    root = jnp.triu(packed).mT * sqrt_or_zero(reciprocal_or_zero(diagonal(packed)))[..., None, :]
+    root = _lower_factor(_sweep(cov, cov.shape[-1], drop_rounding=True))
     spread = jnp.sqrt(diagonal(cov))
     matches = jnp.abs(gram(root) - cov) <= epsilon(cov) ** 0.2 * outer(spread, spread)
     return jnp.where(matches.all((-2, -1), keepdims=True), root, jnp.nan)
@@ -128,6 +127,25 @@ def whiten(cov: Float[Array, "... d d"]) -> tuple[Float[Array, "... d d"], Float
         jnp.where(definite[..., None, None], done.whitener, jnp.nan),
         jnp.where(definite, log_det, jnp.where(semidefinite, -jnp.inf, jnp.nan)),
     )
+
+
+def quick_compress(columns: Float[Array, "... d R"]) -> tuple[Float[Array, "... d d"], Array]:
+    """`compress` by two Cholesky factorisations, and whether that was accurate.
+
+    The second corrects the first, provided that the first whitened the rows nearly right.
+    """
+    first = gram(columns)
+    packed = _sweep(first, first.shape[-1])
+    scale = sqrt_or_zero(reciprocal_or_zero(diagonal(packed)))
+    identity = jnp.eye(first.shape[-1], dtype=first.dtype)
+    second = gram(matmul((jnp.tril(packed, -1) + identity) * scale[..., None], columns))
+    expected = identity * (diagonal(first) > 0)[..., None]  # a constant row stays zero
+    accurate = (jnp.abs(second - expected) <= 0.02).all((-2, -1))
+    return matmul(_lower_factor(packed), _lower_factor(_sweep(second, first.shape[-1]))), accurate
+
+
+def _lower_factor(packed: Array) -> Array:
+    return jnp.triu(packed).mT * sqrt_or_zero(reciprocal_or_zero(diagonal(packed)))[..., None, :]
 
 
 def compress(columns: Float[Array, "... d R"]) -> Float[Array, "... d d"]:

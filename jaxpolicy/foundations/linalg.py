@@ -48,11 +48,17 @@ def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return gram(primals[0]), half + half.mT
 
 
+@jax.custom_jvp
 def short_sum(a: Float[Array, "... j"]) -> Float[Array, "..."]:
     """The sum over the last axis. A short one is written out, so that it fuses with its terms."""
     if not 0 < a.shape[-1] <= _SHORT_AXIS:
         return a.sum(-1)
     return functools.reduce(lax.add, jnp.unstack(a, axis=-1))
+
+
+@short_sum.defjvp
+def _short_sum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return short_sum(primals[0]), tangents[0].sum(-1)  # transposes to one broadcast, not many pads
 
 
 def matvec(a: Float[Array, "... i j"], v: Float[Array, "... j"]) -> Float[Array, "... i"]:

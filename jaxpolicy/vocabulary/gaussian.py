@@ -190,7 +190,8 @@ def _mean(K: Array, k: Array, x: Array) -> Array:
 
 @jax.jit
 def _sample(key: Array, mean: Array, cov: Array) -> Array:
-    return mean + matvec(psd_root(cov), jax.random.normal(key, mean.shape, mean.dtype))
+    noise = jax.random.normal(key, mean.shape, mean.dtype)
+    return mean + jnp.sum(psd_root(cov) * noise[..., None, :], axis=-1)
 
 
 @jax.jit

@@ -1,0 +1,120 @@
+"""`jit(vmap(fit_affine))` beside what one would write instead, in float32."""
+
+import statistics
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import compiled, duration, race, table
+
+import jaxpolicy as jp
+
+SIZES = [  # steps, samples, states, actions
+    (100, 20, 4, 1),
+    (100, 50, 14, 7),
+    (1000, 64, 12, 4),
+    (10_000, 32, 6, 2),
+    (200, 500, 2, 1),
+    (2000, 100, 8, 3),
+    (300, 200, 30, 8),
+    (100, 10_000, 14, 7),
+    (50, 512, 100, 20),
+]
+
+
+def samples(steps, count, n, m, like_rollouts=False):
+    """Independent data, or condition number 30 with 1% noise and one start state at step 0."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(steps, count, n))
+    if like_rollouts:
+        x = x * np.geomspace(1, 1 / 30, n) @ np.linalg.qr(rng.normal(size=(steps, n, n)))[0]
+    gain = rng.normal(size=(steps, n, m))
+    noise = (x @ gain).std(1, keepdims=True) * (0.01 if like_rollouts else 0.3)
+    if like_rollouts:
+        x[0] = x[0, 0]
+    u = x @ gain + noise * rng.normal(size=(steps, count, m))
+    return jnp.asarray(x, jnp.float32), jnp.asarray(u, jnp.float32)
+
+
+def by_cholesky(x, u):
+    return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(x.T @ x), x.T @ u)
+
+
+def by_qr(x, u):
+    q, r = jnp.linalg.qr(x)
+    return jax.scipy.linalg.solve_triangular(r, q.T @ u)
+
+
+def by_lstsq(x, u):
+    return jnp.linalg.lstsq(x, u)[0]
+
+
+def by_numpy(x, u):
+    # A constant step would stop the whole batch with an error.
+    return np.linalg.solve(x.mT @ x + 1e-20 * np.eye(x.shape[-1], dtype=x.dtype), x.mT @ u)
+
+
+def centred_fit(solve, x, u):
+    x_mean, u_mean = x.mean(-2, keepdims=True), u.mean(-2, keepdims=True)
+    x, u = x - x_mean, u - u_mean
+    gain = solve(x, u)
+    residuals = u - x @ gain
+    k = (u_mean - x_mean @ gain)[..., 0, :]
+    return jp.LinearGaussian(gain.mT, k, residuals.mT @ residuals / x.shape[-2])
+
+
+def gram_alone(x, u):
+    z = jnp.concatenate([x, u], axis=-1)
+    return z.T @ z
+
+
+def check(policy, x, u):
+    """Hold the answers that were timed to the library's own promise."""
+    exact = centred_fit(by_numpy, np.float64(x), np.float64(u))
+    for name, tolerance in (("K", 1e-4), ("cov", 1e-2)):
+        found, expected = getattr(policy, name)[1:], getattr(exact, name)[1:]
+        assert (
+            np.abs(found - expected).max((1, 2)) <= tolerance * np.abs(expected).max((1, 2))
+        ).all()
+
+
+def fit_affine():
+    peers = {"lstsq": by_lstsq, "Cholesky": by_cholesky, "QR": by_qr}
+    peers = {name: jax.jit(jax.vmap(partial(centred_fit, solve))) for name, solve in peers.items()}
+    gram, rows, ratios = jax.jit(jax.vmap(gram_alone)), [], []
+    for size in SIZES:
+        ours, seconds = compiled(jax.vmap(jp.fit_affine), *samples(*size))
+        for kind in ("independent", "rollouts"):
+            data = samples(*size, kind == "rollouts")
+            calls = {name: partial(f, *data) for name, f in ({"ours": ours} | peers).items()}
+            calls["NumPy"] = partial(centred_fit, by_numpy, *map(np.asarray, data))
+            times = race(calls | {"Gram": partial(gram, *data)})
+            check(ours(*data)[0], *data)
+            own = times.pop("ours")
+            ratios.append(min(times[name] for name in calls if name != "ours") / own)
+            others = [f"{time / own:.2f}" for time in times.values()]
+            rows.append(
+                [
+                    str(size)[1:-1],
+                    kind,
+                    duration(own),
+                    *others,
+                    f"**{ratios[-1]:.2f}**",
+                    f"{seconds:.1f} s",
+                ]
+            )
+    header = [
+        "T, M, n, m",
+        "Data",
+        "jaxpolicy",
+        *peers,
+        "NumPy",
+        "Gram alone",
+        "Fastest peer",
+        "Compile",
+    ]
+    means = [statistics.geometric_mean(part) for part in (ratios, ratios[::2], ratios[1::2])]
+    text = "Geometric mean {:.2f}× ({:.2f}× on independent data, {:.2f}× on data like rollouts)"
+    text = text.format(*means)
+    return ratios, f"{text}, least {min(ratios):.2f}×.\n\n{table(header, rows)}"

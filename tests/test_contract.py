@@ -1,0 +1,81 @@
+"""What holds across the whole library: precision, transformations, layers and docs."""
+
+import ast
+import re
+
+import jax
+import numpy as np
+import pytest
+from catalogue import catalogue, transformed
+from support import ROOT, assert_close, lane
+
+import jaxpolicy as jp
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TABLE = (ROOT / "docs/transformations.md").read_text()
+# Each function's row: whether it supports jit, vmap, forward mode and reverse mode.
+SUPPORT = {
+    name: [cell.strip() != "no" for cell in cells.split("|")]
+    for names, cells in re.findall(r"^\| (`.*?`) \| (.*) \|$", TABLE, re.M)
+    for name in re.findall(r"`(.*?)`", names)
+}
+LAYERS = {"foundations": 0, "vocabulary": 1, "fitting": 2, "control": 2, "learning": 3}
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return catalogue(horizon=12, count=9, n=4, m=2)
+
+
+def test_the_table_lists_every_function(cases):
+    functions = {name for name in jp.__all__ if name.islower()} - {"linear_dynamics"}
+    assert functions <= set(SUPPORT) == {name.split(",")[0] for name in cases}
+
+
+@pytest.mark.parametrize("name", SUPPORT)
+def test_transformations_and_full_precision(cases, name):
+    case, (_, _, forward, reverse) = cases[name], SUPPORT[name]
+    assert reverse == case.reverse_mode
+    ways = transformed(case, case.ours)
+    batched, arguments = ways["vmap"]
+    lowered = [jax.jit(batched).trace(arguments).lower(lowering_platforms=("tpu",))]
+    result = jax.jit(batched)(arguments)
+    assert all(not np.isnan(leaf).any() for leaf in jax.tree.leaves(result))
+    if reverse:
+        total, gradient = ways["grad"][0].__wrapped__, jax.jit(ways["grad"][0])
+        lowered.append(gradient.lower(case.argument))
+        slope = gradient(case.argument)
+        assert np.isfinite(slope).all() and np.any(slope)
+        if name not in ("fit_smooth", "fit_dynamics", "fit_policy"):  # these compile slowly
+            value, along = jax.jit(lambda a: jax.jvp(total, (a,), (slope,)))(case.argument)
+            assert_close(along, np.sum(slope**2), 2e-3)
+            assert_close(
+                value, transformed(case, lambda _: lane(result, 3))["grad"][0].__wrapped__(0), 1e-3
+            )
+    elif forward:
+        change = jax.jvp(case.ours, (case.argument,), (case.argument,))[1]
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(change))
+    for program in lowered:
+        products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", program.as_text())
+        assert all("[HIGHEST, HIGHEST]" in product for product in products)
+
+
+def test_imports_point_down():
+    for path in (ROOT / "jaxpolicy").glob("*/*.py"):
+        layer = path.parent.name
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                assert not any(alias.name.startswith("jaxpolicy") for alias in node.names), path
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("jaxpolicy"):
+                imported = node.module.split(".")[1]
+                assert imported == layer or LAYERS[imported] < LAYERS[layer], path
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    exec(compile("\n".join(blocks), str(page), "exec"), {"__name__": "docs"})
