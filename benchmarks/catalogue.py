@@ -37,7 +37,8 @@ def catalogue(horizon, count, n, m):
     dynamics, cost = random_problem(horizon, n, m)
     dynamics = replace(dynamics, K=0.9 * dynamics.K, cov=dynamics.cov + 0.01 * jnp.eye(n))
     cost, start = cost.checked(), jp.Gaussian(normal(n), jnp.eye(n))
-    policy, other = (jp.lqr(dynamics, cost, temperature=t)[0] for t in (1.0, 2.0))
+    other, _ = jp.lqr(dynamics, cost, temperature=2.0)
+    policy = jp.LinearGaussian(0.8 * other.K, 0.5 * other.k, 0.5 * other.cov)
     summary, prior = jp.moments(x, u), jp.moments(x[0], u[0]).with_count(3.0)
     A, B = dynamics.K[0, :, :n], dynamics.K[0, :, n:]
     points, actions = x.swapaxes(0, 1), u.swapaxes(0, 1)

@@ -116,6 +116,15 @@ def test_derivatives(x64, rng):
     check_grads(steady, system, 1, eps=1e-6)
 
 
+def test_derivatives_of_uncoupled_systems(x64):
+    def gains(scale):
+        identity = jnp.eye(2)
+        cost = jp.QuadraticCost(identity, scale * identity, identity)
+        return jp.lqr(jp.linear_dynamics(identity, identity), cost, horizon=1)[0].K.sum()
+
+    assert_close(jax.grad(gains)(1.0), 0.5, 1e-12)  # each gain is −1 / (1 + scale)
+
+
 @pytest.mark.parametrize("index", range(19))
 def test_darex(x64, index):
     case = json.loads(shared("data/lqr/darex.json").read_text())[index]

@@ -56,6 +56,7 @@ def minimiser(rows: Float[Array, "m c"]) -> tuple[Float[Array, "m r"], Float[Arr
     def update(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rows, multipliers, row = carry
         rows = rows - outer(multipliers, row)
+        j = jnp.minimum(j, size - 1)  # the last pass prepares nothing, but must not divide by 0
         row = lax.dynamic_index_in_dim(rows, j, 0, False, allow_negative_indices=False)
         column = lax.dynamic_index_in_dim(rows, j, 1, False, allow_negative_indices=False)
         pivot = lax.dynamic_index_in_dim(row, j, 0, False, allow_negative_indices=False)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxpolicy.control.expansion import linearize
-from jaxpolicy.foundations.checks import checked_scalar, shape_error
+from jaxpolicy.foundations.checks import as_array, checked_scalar, shape_error
 from jaxpolicy.foundations.factor import eliminate
 from jaxpolicy.foundations.lanes import all_finite, select
 from jaxpolicy.foundations.linalg import matvec
@@ -101,15 +101,15 @@ def guided_search(
     optimizer = optax.with_extra_args_support(optimizer)
 
     def init(params: Any, policies: LinearGaussian, rollouts: int = 5) -> GuidedState:
-        policies = policies.checked("policies")
+        policies = jax.tree.map(as_array, policies)
         if policies.K.ndim != 4:
             mend = "Stack one policy per start condition."
             raise shape_error("policies.K", policies.K.shape, "(C, T, m, n)", mend)
-        m, n = policies.K.shape[-2:]
-        action = jax.eval_shape(apply, params, jax.ShapeDtypeStruct((n,), policies.K.dtype))
+        local = jax.vmap(lambda policy: first_state(policy, rollouts))(policies)
+        m, n = local.policy.K.shape[-2:]
+        action = jax.eval_shape(apply, params, jax.ShapeDtypeStruct((n,), local.policy.K.dtype))
         if action.shape != (m,):
             raise shape_error("apply(params, x)", action.shape, f"({m},)", "It takes one state.")
-        local = jax.vmap(lambda policy: first_state(policy, rollouts))(policies)
         return GuidedState(params, optimizer.init(params), local)
 
     @jax.jit

@@ -75,7 +75,8 @@ class LinearGaussian:
         m = K.shape[-2]
         require_trailing(f"{name}.k", k, (m,), f"It has one entry per row of K, {K.shape}.")
         require_trailing(f"{name}.cov", cov, (m, m), "For variances, use jnp.diag(variances).")
-        leading = common_leading_shape("Time comes first.", K=(K, 2), k=(k, 1), cov=(cov, 2))
+        mend = "Before stacking models whose k or cov has no time axis, call their checked()."
+        leading = common_leading_shape(mend, K=(K, 2), k=(k, 1), cov=(cov, 2))
         return LinearGaussian(
             _expand(K, leading, 2), _expand(k, leading, 1), _expand(cov, leading, 2)
         )
