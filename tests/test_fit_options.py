@@ -133,6 +133,12 @@ def test_input_types(dtype):
     assert {leaf.dtype for leaf in jax.tree.leaves(single)} == {np.dtype("float32")}
 
 
+def test_it_works_with_jit_disabled(rng):
+    x, u = noisy_samples(rng, 12, 3, 2)
+    with jax.disable_jit():
+        assert_close(jp.fit_affine(x, u)[0], exact_fit(x, u), 1e-3)
+
+
 def test_plain_calls_do_not_recompile(rng):
     def call(ridge):
         x, u = noisy_samples(rng, 12, 3, 2)

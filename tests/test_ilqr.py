@@ -97,6 +97,14 @@ def test_derivatives_of_every_output(x64, limited):
     check_grads(outputs, arguments, 1, eps=1e-4, rtol=1e-4, atol=1e-4)
 
 
+def test_second_derivative_in_a_cost_weight(x64):
+    def best(weight):  # min over u of weight u² + (1 + u)² is weight / (1 + weight)
+        callables = lambda x, u, t: x + u, lambda x, u, t: weight * u @ u, lambda x: x @ x
+        return jp.ilqr(*callables, [1.0], [[0.0]])[1].cost
+
+    assert_close(jax.jit(jax.hessian(best))(1.0), -0.25, 1e-10)
+
+
 def test_units_of_the_actions_do_not_matter():
     task, units = TASKS["arm2"], jnp.array([1e-4, 1e4])
     scaled, info = jp.ilqr(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Bool, Float
 
 from jaxpolicy.control.backward import Recursion, backward_pass
@@ -46,12 +47,18 @@ def point_tangent(task: Task, d_task: Task, point: Point, free: Bool[Array, "T m
 
     conditions = jax.grad(lagrangian)
     push = jax.jvp(lambda task: conditions(point, task), (task,), (d_task,))[1]
-    change = lax.custom_linear_solve(
-        lambda change: jax.jvp(lambda at: conditions(at, task), (point,), (change,))[1],
-        jax.tree.map(jnp.negative, push),
-        lambda _, right: _solve_conditions(task, point, free, right),
-        symmetric=True,
-    )
+    # As one vector, because JAX 0.10.2 cannot transpose a solve of which a part is known to be 0.
+    push, as_point = ravel_pytree(push)
+
+    def curvature(change: Array) -> Array:
+        return ravel_pytree(
+            jax.jvp(lambda at: conditions(at, task), (point,), (as_point(change),))[1]
+        )[0]
+
+    def solve(_: object, right: Array) -> Array:
+        return ravel_pytree(_solve_conditions(task, point, free, as_point(right)))[0]
+
+    change = as_point(lax.custom_linear_solve(curvature, -push, solve, symmetric=True))
     actions = jax.jvp(applied, (task, point.actions), (d_task, change.actions))[1]
     return change._replace(actions=actions)
 

@@ -43,7 +43,8 @@ class Kernel:
         self._run, self._outputs, self._jvp, self._shared = run, outputs, jvp, shared
         primitive = self._primitive = Primitive(name)
         primitive.multiple_results = True
-        primitive.def_impl(jax.jit(primitive.bind, static_argnames=("tree", "axes", "options")))
+        jitted = jax.jit(primitive.bind, static_argnames=("tree", "axes", "options"))
+        primitive.def_impl(jax.disable_jit(False)(jitted))  # a kernel has no uncompiled form
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batch
         if jvp is not None:
