@@ -17,7 +17,8 @@ from jaxpolicy.fitting.affine import (
 from jaxpolicy.fitting.mixture import Mixture, MixtureInfo, fit_mixture
 from jaxpolicy.fitting.moments import Moments, moments
 from jaxpolicy.fitting.rollouts import RolloutFitInfo, fit_dynamics, fit_policy
-from jaxpolicy.fitting.smooth import SmoothInfo, SmoothModel, fit_smooth
+from jaxpolicy.fitting.smooth import SmoothInfo, fit_smooth
+from jaxpolicy.fitting.smooth_model import SmoothModel
 from jaxpolicy.learning.guided_search import GuidedInfo, GuidedState, guided_search
 from jaxpolicy.learning.sample_lqg import Learner, LearnerInfo, LearnerState, sample_lqg
 from jaxpolicy.vocabulary.cost import QuadraticCost

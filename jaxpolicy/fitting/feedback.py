@@ -81,7 +81,7 @@ def smooth_feedback(
     readings = u_gaps - inner(x_gaps, K)
 
     def with_width(width: Array) -> tuple[Array, Array]:
-        offsets = matvec(readings.mT, _local_quadratic(counts, lags / (width + 1)))
+        offsets = matvec(readings.mT, _local_quadratic(counts, jnp.divide(lags, width + 1)))
         return offsets, left_out(K, offsets)
 
     offsets = blend(*lax.map(with_width, jnp.array(_WIDTHS, x.dtype)))

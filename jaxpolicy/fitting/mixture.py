@@ -47,7 +47,8 @@ class Mixture:
         Σ πc (Σc + (μc − μ)(μc − μ)ᵀ). `x[..., M, n]` and `u[..., M, m]` give one per leading index.
         """
         samples = self._checked(x, u, weights)
-        return Moments.from_gaussian(*_matched(self, samples), count, samples.x.shape[-1])
+        mean, cov = _matched(self, samples)
+        return Moments.from_gaussian(mean, cov, count, samples.x.shape[-1])
 
     def __repr__(self) -> str:
         return f"Mixture(weights={describe(self.weights)}, means={describe(self.means)})"
@@ -134,7 +135,8 @@ def _fit(
     weights = jnp.ones_like(samples.x[:, 0]) if samples.weights is None else samples.weights
     weights = weights / count * samples.rows
     z = select(weights > 0, jnp.concatenate(samples[:2], axis=-1) - mean, 0)
-    centred = Samples(*jnp.split(z, [samples.x.shape[1]], axis=1), None)
+    n = samples.x.shape[1]
+    centred = Samples(z[:, :n], z[:, n:], None)
 
     def maximise(responsibilities: Array) -> Mixture:
         parts = summarize(centred._replace(weights=responsibilities * weights))

@@ -1,8 +1,8 @@
-"""One smooth model of the dynamics, fitted to all transitions at once."""
+"""Fitting one smooth model of the dynamics to all transitions at once."""
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,15 @@ from jaxtyping import Bool, Float
 
 from jaxpolicy.fitting.kernel_ridge import (
     Data,
-    covariance,
-    geometry,
     kernel,
     posterior,
     tuned_relevance,
 )
+from jaxpolicy.fitting.smooth_model import Doubt, SmoothModel, with_one
 from jaxpolicy.foundations.checks import (
     as_array,
     as_floats,
-    common_leading_shape,
     require_shape,
-    require_trailing,
     shape_error,
 )
 from jaxpolicy.foundations.factor import eliminate
@@ -36,10 +33,8 @@ from jaxpolicy.foundations.linalg import (
     matmul,
     matvec,
     reciprocal_or_zero,
-    sqrt_or_zero,
 )
 from jaxpolicy.foundations.solver import one_by_one
-from jaxpolicy.vocabulary.gaussian import LinearGaussian
 from jaxpolicy.vocabulary.status import Info, Status, first_status
 
 # The length scales are tuned on a model of this size, which costs a fraction of the final one.
@@ -48,69 +43,6 @@ _TUNING_ROWS, _TUNING_STEPS = 1500, 10
 _TREND_CUTOFF = 1e-4
 # Errors along a rollout are correlated, so this many consecutive rows are left out together.
 _SEGMENT = 16
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, repr=False)
-class SmoothModel:
-    """x' = x + trend · (1, z) + Σₚ weightsₚ kernel(z, centresₚ) + noise.
-
-    Here z is (x, u), standardised by the data. Make one with `fit_smooth`. Its methods take
-    `x[..., n]` and `u[..., m]`.
-
-    Attributes:
-        noise: `[n, n]`, the covariance of the errors on left-out transitions.
-        relevance: `[n+m]`, −log of each input's length scale in units of its spread.
-    """
-
-    shift: Float[Array, " d"]
-    scale: Float[Array, " d"]
-    relevance: Float[Array, " d"]
-    centres: Float[Array, "P d"]
-    trend: Float[Array, "d+1 n"]
-    weights: Float[Array, "P n"]
-    noise: Float[Array, "n n"]
-    doubt: "_Doubt"
-
-    @property
-    def lengths(self) -> Float[Array, " n+m"]:
-        """How far each input must move to bend the dynamics, in its own units."""
-        return jnp.exp(-self.relevance) / self.scale
-
-    def mean(self, x: ArrayLike, u: ArrayLike) -> Float[Array, "... n"]:
-        """The expected next state."""
-        return _mean(self, self._joined(x, u))
-
-    def linearize(self, x: ArrayLike, u: ArrayLike) -> LinearGaussian:
-        """The tangent model at each point, with `K[..., n, n+m]` and `noise` as its covariance."""
-        return _linearize(self, self._joined(x, u))
-
-    def uncertainty(self, x: ArrayLike, u: ArrayLike) -> Float[Array, "... n n"]:
-        """The posterior covariance of `mean(x, u)`. It grows away from the data."""
-        return _uncertainty(self, self._joined(x, u))
-
-    def __repr__(self) -> str:
-        (centres, d), n = self.centres.shape[-2:], self.noise.shape[-1]
-        return f"SmoothModel(n={n}, m={d - n}, centres={centres})"
-
-    def _joined(self, x: ArrayLike, u: ArrayLike) -> Array:
-        x, u, _ = as_floats(x, u, self.shift)
-        n = self.noise.shape[-1]
-        require_trailing("x", x, (n,), "It is a state.")
-        require_trailing("u", u, (self.shift.shape[-1] - n,), "It is an action.")
-        leading = common_leading_shape("Pass one action per state.", x=(x, 1), u=(u, 1))
-        return jnp.concatenate([jnp.broadcast_to(a, (*leading, a.shape[-1])) for a in (x, u)], -1)
-
-
-class _Doubt(NamedTuple):
-    """What the posterior variance needs, in the terms of `kernel_ridge.Posterior`."""
-
-    basis: Float[Array, "P P"]
-    to_trend: Float[Array, "d+1 d+1"]
-    trend_of_features: Float[Array, "d+1 P"]
-    energies: Float[Array, " P"]
-    ridges: Float[Array, " n"]
-    unmixing: Float[Array, "n n"]  # scaled so that each independent output has unit noise
 
 
 @jax.tree_util.register_dataclass
@@ -176,8 +108,8 @@ def _solve(
     rows, mask = jnp.where(valid, rows, 0), mask.reshape(-1)
     z, x_next = rows[:, :-n], rows[:, -n:]
     shift, scale = _standardisation(z, mask)
-    inputs_, changes = select(mask, (z - shift) * scale, 0), x_next - z[:, :n]
-    fixed = lax.stop_gradient((inputs_, changes, x_next, mask))
+    standardised, changes = select(mask, (z - shift) * scale, 0), x_next - z[:, :n]
+    fixed = lax.stop_gradient((standardised, changes, x_next, mask))
 
     # Golden-ratio steps spread the centres over time and over rollouts, whatever their lengths.
     points = fixed[0][_spread_over(mask, np.arange(centres) * (math.sqrt(5) - 1) / 2 % 1)]
@@ -189,7 +121,7 @@ def _solve(
     fit = posterior(data, points, relevance, epsilon(z) * (8 + centres / 2))
     unmixing = fit.unmixing * unit
     trend_of_features = data.detrended(matmul(kernel(data.inputs, points, relevance), fit.basis))[1]
-    doubt = _Doubt(
+    doubt = Doubt(
         fit.basis,
         to_trend,
         trend_of_features,
@@ -200,8 +132,8 @@ def _solve(
 
     # A Newton step on the live data is zero in value, but carries the derivatives.
     affine, bumps = (
-        matmul(_with_one(inputs_), to_trend),
-        matmul(kernel(inputs_, points, relevance), fit.basis),
+        matmul(with_one(standardised), to_trend),
+        matmul(kernel(standardised, points, relevance), fit.basis),
     )
     affine, bumps = select(mask, (affine, bumps), 0)
     targets = matmul(changes / unit, fit.mixing)
@@ -261,7 +193,7 @@ def _at_most(limit: int, *columns: Array) -> tuple[Array, ...]:
 def _data(inputs: Array, changes: Array, x_next: Array, mask: Array) -> tuple[Data, Array, Array]:
     """The regression, the map from (1, z) to its trend basis, and the unit of each target."""
     present, count = mask.astype(inputs.dtype), jnp.maximum(mask.sum(), 1)
-    affine = _with_one(inputs) * present[:, None]
+    affine = with_one(inputs) * present[:, None]
     padded = jnp.pad(affine, ((0, max(affine.shape[1] - len(affine), 0)), (0, 0)))
     _, values, directions = jnp.linalg.svd(padded, full_matrices=False)
     to_trend = directions.T * reciprocal_or_zero(
@@ -295,51 +227,3 @@ def _left_out(data: Data, features: Array, shrinkage: Array, errors: Array, mask
 
     solved = lax.map(one_output, (shrinkage.T, jnp.moveaxis(in_segments(errors), -1, 0)))
     return jnp.zeros_like(errors).at[order].set(solved.reshape(len(solved), -1).T[:count])
-
-
-def _with_one(z: Array) -> Array:
-    return jnp.pad(z, ((0, 0), (1, 0)), constant_values=1)
-
-
-def _features(model: SmoothModel, points: Array) -> tuple[Array, Array]:
-    z = (points.reshape(-1, points.shape[-1]) - model.shift) * model.scale
-    return z, kernel(z, model.centres, model.relevance)
-
-
-@jax.jit
-def _mean(model: SmoothModel, points: Array) -> Array:
-    z, bumps = _features(model, points)
-    change = model.trend[0] + matmul(z, model.trend[1:]) + matmul(bumps, model.weights)
-    n = change.shape[-1]
-    return points[..., :n] + change.reshape(*points.shape[:-1], n)
-
-
-@jax.jit
-def _linearize(model: SmoothModel, points: Array) -> LinearGaussian:
-    z, _ = _features(model, points)
-    (count, d), n = model.centres.shape, model.noise.shape[-1]
-    ab, aa, bb = geometry(z, model.centres, model.relevance)
-    by_ab = jax.jvp(lambda ab: covariance(ab, aa, bb), (ab,), (jnp.ones_like(ab),))[1]
-    by_aa = jax.jvp(lambda aa: covariance(ab, aa, bb), (aa,), (jnp.ones_like(aa),))[1]
-    moments = (model.weights[:, :, None] * model.centres[:, None]).reshape(count, n * d)
-    pull = matmul(by_ab, moments).reshape(-1, n, d)
-    pull += 2 * matmul(by_aa, model.weights)[..., None] * z[:, None]
-    K = (model.trend[1:].T + pull * jnp.exp(2 * model.relevance)) * model.scale
-    K = (K + jnp.eye(n, d, dtype=K.dtype)).reshape(*points.shape[:-1], n, d)
-    return LinearGaussian(K, _mean(model, points) - matvec(K, points), model.noise).checked()
-
-
-@jax.jit
-def _uncertainty(model: SmoothModel, points: Array) -> Array:
-    z, bumps = _features(model, points)
-    doubt = model.doubt
-    affine, features = matmul(_with_one(z), doubt.to_trend), matmul(bumps, doubt.basis)
-    aa = geometry(z, z[:1], model.relevance)[1]
-    beyond_centres = jnp.maximum(
-        covariance(aa, aa, aa) - jnp.sum(features**2, axis=-1, keepdims=True), 0
-    )
-    features -= matmul(affine, doubt.trend_of_features)
-    variances = matmul(features**2, 1 / (doubt.energies[:, None] + doubt.ridges))
-    variances += jnp.sum(affine**2, axis=-1, keepdims=True) + beyond_centres / doubt.ridges
-    cov = gram(doubt.unmixing.T * sqrt_or_zero(variances)[:, None])
-    return cov.reshape(*points.shape[:-1], *cov.shape[1:])

@@ -138,8 +138,8 @@ def guided_search(
         before = state.params, state.optimizer_state
         after = lax.fori_loop(0, steps, train, before)
         loss = loss_of(after[0])
-        trained = select(all_finite((after[0], loss)), after, before)
-        return GuidedState(*trained, local), GuidedInfo(**vars(info), loss=loss)
+        params, optimizer_state = select(all_finite((after[0], loss)), after, before)
+        return GuidedState(params, optimizer_state, local), GuidedInfo(**vars(info), loss=loss)
 
     def update(
         state: GuidedState, states: ArrayLike, actions: ArrayLike, mask: ArrayLike | None = None
