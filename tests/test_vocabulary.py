@@ -27,6 +27,17 @@ def test_large_batches_of_densities(rng, dtype):
     assert_close(jax.jit(jax.vmap(policy.log_prob))(x, u), expected, 1e-4)
 
 
+@pytest.mark.parametrize("count", [50, 5000])
+def test_wide_models_on_many_states(rng, count):
+    policy, x = random_policy(rng, 20, 21, 14), rng.normal(size=(count, 20, 21))
+    expected = np.einsum("tij,ntj->nti", policy.K, x) + policy.k
+    assert_close(policy.mean(x), expected, 1e-5)
+    roll = jax.vmap(lambda x0: jp.rollout(None, lambda x, u, t: x, policy, x0)[1])
+    assert_close(roll(x[:, 3])[:, 3], expected[:, 3], 1e-5)
+    noise = policy.sample(jax.random.key(0), x) - expected
+    assert abs(np.mean(noise**2 / np.diagonal(policy.cov, 0, 1, 2)) - 1) < 0.06
+
+
 def test_sampling_from_a_singular_covariance(rng):
     root = rng.normal(size=(3, 2)) * [[1e-4], [1], [1e4]]
     policy = jp.LinearGaussian(np.zeros((3, 1)), np.zeros(3), root @ root.T)

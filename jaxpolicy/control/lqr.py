@@ -14,7 +14,7 @@ from jaxpolicy.control.backward import backward_pass
 from jaxpolicy.control.problem import checked_problem
 from jaxpolicy.foundations.checks import as_floats, checked_scalar
 from jaxpolicy.foundations.lanes import all_finite, select
-from jaxpolicy.foundations.linalg import matvec
+from jaxpolicy.foundations.linalg import fenced_sum, matvec
 from jaxpolicy.foundations.solver import one_by_one
 from jaxpolicy.vocabulary.cost import QuadraticCost
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
@@ -52,7 +52,7 @@ class LQRInfo(Info):
         """Vₜ(x) for `x[..., n]`: the expected cost from step t on, less temperature · entropy."""
         (x,) = as_floats(x)
         slope = 0.5 * matvec(self.value[t], x) + self.value_linear[t]
-        return jnp.sum(x * slope, axis=-1) + self.value_constant[t]
+        return fenced_sum(x * slope) + self.value_constant[t]
 
 
 def lqr(
@@ -86,7 +86,7 @@ def _solve(
     dynamics, cost, temperature = problem
     found = backward_pass(dynamics.K, dynamics.k, cost, horizon)
     P, p = found.values[:, :-1, :-1], found.values[:, :-1, -1]
-    extra = 0.5 * jnp.sum(P[1:] * dynamics.cov, axis=(-2, -1))
+    extra = 0.5 * fenced_sum(P[1:] * dynamics.cov, (-2, -1))
     cov, valid = jnp.zeros_like(found.curvature), jnp.bool(True)
     if temperature is not None:
         cov = found.covariance(temperature)

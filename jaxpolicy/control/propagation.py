@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from jaxpolicy.control.problem import checked_problem, over_time
 from jaxpolicy.foundations.factor import whiten
-from jaxpolicy.foundations.linalg import inner, matmul, matvec, symmetrize
+from jaxpolicy.foundations.linalg import fenced_sum, inner, matmul, matvec, symmetrize
 from jaxpolicy.foundations.recursion import transposed_product
 from jaxpolicy.vocabulary.cost import QuadraticCost
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
@@ -78,7 +78,7 @@ def state_marginals(
 
     def advance(state: Gaussian, step: tuple[Array, Array, Array]) -> tuple[Gaussian, Gaussian]:
         transposed, drift, noise = step
-        mean = (transposed * state.mean[:, None]).sum(0) + drift
+        mean = fenced_sum(transposed * state.mean[:, None], 0) + drift
         spread = transposed_product(transposed_product(state.cov, transposed), transposed)
         return Gaussian(mean, symmetrize(spread + noise)), state
 

@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from jaxpolicy.control.problem import common_horizon, over_time
 from jaxpolicy.foundations.checks import as_floats, checked_limits, require_shape, shape_error
+from jaxpolicy.foundations.linalg import fenced_sum
 from jaxpolicy.foundations.solver import STEP_INDEX, Traced
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
 
@@ -85,7 +86,11 @@ def _rollout(
 
     def advance(x: Array, inputs: Any) -> tuple[Array, tuple[Array, Array]]:
         t, feedback, key = inputs
-        u = policy(x, t) if isinstance(policy, Traced) else (feedback[0] * x).sum(-1) + feedback[1]
+        u = (
+            policy(x, t)
+            if isinstance(policy, Traced)
+            else fenced_sum(feedback[0] * x) + feedback[1]
+        )
         return step(*key, x, u if limits is None else jnp.clip(u, *limits), t), (x, u)
 
     last, (states, actions) = lax.scan(advance, x0, (jnp.arange(horizon), feedback, keys))

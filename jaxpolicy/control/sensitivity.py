@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 from jaxpolicy.control.backward import Recursion, backward_pass
 from jaxpolicy.control.descent import Task
 from jaxpolicy.control.expansion import cost_of_deviations, dynamics_jacobians, stage_costs
-from jaxpolicy.foundations.linalg import matvec
+from jaxpolicy.foundations.linalg import fenced_sum, matvec
 from jaxpolicy.vocabulary.cost import QuadraticCost
 
 
@@ -84,8 +84,8 @@ def _solve_conditions(task: Task, point: Point, free: Array, right: Point) -> Po
 
     def advance(x: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
         AB, c, K, k = inputs
-        u = (K * x).sum(-1) + k
-        return (AB * jnp.concatenate([x, u])).sum(-1) + c, (x, u)
+        u = fenced_sum(K * x) + k
+        return fenced_sum(AB * jnp.concatenate([x, u])) + c, (x, u)
 
     last, (states, actions) = lax.scan(advance, drift[0], (jacobian, drift[1:], found.K, found.k))
     states = jnp.concatenate([states, last[None]])

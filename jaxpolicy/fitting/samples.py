@@ -15,7 +15,7 @@ from jaxpolicy.foundations.checks import (
     shape_error,
 )
 from jaxpolicy.foundations.factor import LONG_SUM
-from jaxpolicy.foundations.linalg import sqrt_or_zero
+from jaxpolicy.foundations.linalg import fenced_sum, sqrt_or_zero
 
 
 class Samples(NamedTuple):
@@ -121,7 +121,7 @@ def weighted_sums(
     columns: Float[Array, "... d M"], roots: Float[Array, "... M"] | None
 ) -> Float[Array, "... d"]:
     """Σ w z, from columns that already hold √w z."""
-    return jnp.sum(columns if roots is None else columns * roots[..., None, :], axis=-1)
+    return fenced_sum(columns if roots is None else columns * roots[..., None, :])
 
 
 def about_mean(

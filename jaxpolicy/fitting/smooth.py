@@ -118,7 +118,7 @@ def _solve(
     relevance = tuned_relevance(sample, points[: max(centres // 2, 1)], relevance, _TUNING_STEPS)
 
     data, to_trend, unit = _data(*fixed)
-    fit = posterior(data, points, relevance, epsilon(z) * (8 + centres / 2))
+    fit = posterior(data, points, relevance, epsilon(z) * (200 + centres / 2))
     unmixing = fit.unmixing * unit
     trend_of_features = data.detrended(matmul(kernel(data.inputs, points, relevance), fit.basis))[1]
     doubt = Doubt(

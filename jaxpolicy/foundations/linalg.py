@@ -48,17 +48,26 @@ def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return gram(primals[0]), half + half.mT
 
 
+def fenced_sum(a: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    """A sum of broadcast products that is safe to add to.
+
+    JAX 0.10.2 miscompiles a large one when it fuses an addition on. It cannot fuse across a select.
+    """
+    total = a.sum(axis)
+    return jnp.where(jnp.isnan(total), jnp.nan, total) if jax.__version_info__ < (0, 12) else total
+
+
 @jax.custom_jvp
 def short_sum(a: Float[Array, "... j"]) -> Float[Array, "..."]:
     """The sum over the last axis. A short one is written out, so that it fuses with its terms."""
     if not 0 < a.shape[-1] <= _SHORT_AXIS:
-        return a.sum(-1)
+        return fenced_sum(a)
     return functools.reduce(lax.add, jnp.unstack(a, axis=-1))
 
 
 @short_sum.defjvp
 def _short_sum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return short_sum(primals[0]), tangents[0].sum(-1)  # transposes to one broadcast, not many pads
+    return short_sum(primals[0]), fenced_sum(tangents[0])  # transposes to one broadcast
 
 
 def matvec(a: Float[Array, "... i j"], v: Float[Array, "... j"]) -> Float[Array, "... i"]:

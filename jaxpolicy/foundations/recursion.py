@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxpolicy.foundations.linalg import diagonal, matmul, outer
+from jaxpolicy.foundations.linalg import diagonal, fenced_sum, matmul, outer
 
 # XLA hands a sum over this many terms to a library.
 _PLAIN_TERMS = 4096
@@ -25,7 +25,7 @@ def transposed_product(a: Float[Array, "k i"], b: Float[Array, "k j"]) -> Float[
     if len(a) <= 2:
         return _sum_of_outers(a, b)
     if terms < _PLAIN_TERMS:
-        return outer(a, b).sum(0)
+        return fenced_sum(outer(a, b), 0)
     if terms < _LIBRARY_TERMS:
         return lax.platform_dependent(a, b, cpu=_in_passes, default=lambda a, b: matmul(a.T, b))
     return matmul(a.T, b)

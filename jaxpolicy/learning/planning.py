@@ -14,7 +14,7 @@ from jaxpolicy.control.rollout import rollout
 from jaxpolicy.fitting.smooth import SmoothModel
 from jaxpolicy.foundations.factor import eliminate
 from jaxpolicy.foundations.lanes import all_finite, select
-from jaxpolicy.foundations.linalg import matmul, matvec
+from jaxpolicy.foundations.linalg import fenced_sum, matmul, matvec
 from jaxpolicy.learning.experience import Objective
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
@@ -35,7 +35,7 @@ class Tether(NamedTuple):
 
     def cost(self, whitener: Array, x: Array, u: Array, t: Array) -> Array:
         """The pull at one step, given each step's whitener of the noise."""
-        gap = u - (self.policy.K[t] * x).sum(-1) - self.policy.k[t]
+        gap = u - fenced_sum(self.policy.K[t] * x) - self.policy.k[t]
         return 0.5 * self.price * jnp.sum((whitener[t] * gap).sum(-1) ** 2)
 
 
@@ -81,9 +81,9 @@ class Planner(NamedTuple):
 
             def cost(x: Array, u: Array, t: Array) -> Array:
                 doubt, (slope, curvature) = self.model.uncertainty(x, u), (a[t + 1] for a in value)
-                first_order = jnp.sum(slope * matvec(doubt, slope))
+                first_order = fenced_sum(slope * matvec(doubt, slope))
                 risk = _SLOPE_CHARGE * jnp.sqrt(jnp.maximum(first_order, 1e-20))
-                risk += _CURVATURE_CHARGE * 0.5 * jnp.abs(jnp.sum(curvature * doubt))
+                risk += _CURVATURE_CHARGE * 0.5 * jnp.abs(fenced_sum(curvature * doubt, (0, 1)))
                 pulls = (
                     tether.cost(w, x, u, t) for tether, w in zip(tethers, whiteners, strict=True)
                 )

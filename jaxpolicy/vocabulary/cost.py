@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxpolicy.foundations.checks import as_floats, require_trailing, shape_error
-from jaxpolicy.foundations.linalg import matmul, matvec, symmetrize
+from jaxpolicy.foundations.linalg import fenced_sum, matmul, matvec, symmetrize
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 from jaxpolicy.vocabulary.status import describe
 
@@ -135,7 +135,7 @@ class QuadraticCost:
 
 
 def _dot(a: Array, b: Array) -> Array:
-    return jnp.sum(a * b, axis=-1)
+    return fenced_sum(a * b)
 
 
 @jax.jit

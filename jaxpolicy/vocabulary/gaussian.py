@@ -20,7 +20,7 @@ from jaxpolicy.foundations.checks import (
     shape_error,
 )
 from jaxpolicy.foundations.factor import psd_root, whiten
-from jaxpolicy.foundations.linalg import inner, matmul, matvec, symmetrize
+from jaxpolicy.foundations.linalg import fenced_sum, inner, matmul, matvec, symmetrize
 from jaxpolicy.vocabulary.status import describe
 
 _LOG_TWO_PI = math.log(2 * math.pi)
@@ -192,7 +192,7 @@ def _mean(K: Array, k: Array, x: Array) -> Array:
 @jax.jit
 def _sample(key: Array, mean: Array, cov: Array) -> Array:
     noise = jax.random.normal(key, mean.shape, mean.dtype)
-    return mean + jnp.sum(psd_root(cov) * noise[..., None, :], axis=-1)
+    return mean + fenced_sum(psd_root(cov) * noise[..., None, :])
 
 
 @jax.jit
@@ -210,6 +210,6 @@ def _entropy(cov: Array) -> Array:
 @jax.jit
 def _kl(mean: Array, cov: Array, other_mean: Array, other_cov: Array) -> Array:
     whitener, other_log_det = whiten(other_cov)
-    trace = jnp.sum(matmul(whitener, symmetrize(cov)) * whitener, axis=(-2, -1))
+    trace = fenced_sum(matmul(whitener, symmetrize(cov)) * whitener, (-2, -1))
     distance = jnp.sum(matvec(whitener, mean - other_mean) ** 2, axis=-1)
     return 0.5 * (trace - cov.shape[-1] + other_log_det - whiten(cov)[1] + distance)
