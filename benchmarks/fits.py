@@ -52,7 +52,8 @@ def by_lstsq(x, u):
 
 def by_numpy(x, u):
     # A constant step would stop the whole batch with an error.
-    return np.linalg.solve(x.mT @ x + 1e-20 * np.eye(x.shape[-1], dtype=x.dtype), x.mT @ u)
+    jitter = np.float32(1e-8) * np.eye(x.shape[-1], dtype=x.dtype)
+    return np.linalg.solve(x.mT @ x + jitter, x.mT @ u)
 
 
 def centred_fit(solve, x, u):
