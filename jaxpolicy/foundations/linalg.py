@@ -67,7 +67,8 @@ def short_sum(a: Float[Array, "... j"]) -> Float[Array, "..."]:
 
 @short_sum.defjvp
 def _short_sum_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return short_sum(primals[0]), fenced_sum(tangents[0])  # transposes to one broadcast
+    # This transposes to one broadcast, where the written-out sum would give a pad for each term.
+    return short_sum(primals[0]), jax.jvp(fenced_sum, primals, tangents)[1]
 
 
 def matvec(a: Float[Array, "... i j"], v: Float[Array, "... j"]) -> Float[Array, "... i"]:
