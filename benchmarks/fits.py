@@ -23,6 +23,7 @@ SIZES = [  # steps, samples, states, actions
     (100, 10_000, 14, 7),
     (50, 512, 100, 20),
 ]
+FEW_SAMPLE_SIZES = [(40, 3, 5, 2), (120, 5, 12, 4), (80, 16, 30, 8)]
 PRIOR_SIZES = [  # steps, rollouts, inputs, outputs
     (50, 5, 3, 2),
     (100, 20, 4, 1),
@@ -127,6 +128,22 @@ def fit_affine():
     text = "Geometric mean {:.2f}× ({:.2f}× on independent data, {:.2f}× on data like rollouts)"
     text = text.format(*means)
     return ratios, f"{text}, least {min(ratios):.2f}×.\n\n{table(header, rows)}"
+
+
+def few_samples():
+    peer, rows, ratios = jax.jit(jax.vmap(partial(centred_fit, by_lstsq))), [], []
+    for size in FEW_SAMPLE_SIZES:
+        # lstsq's smallest gain is ours only where every coordinate has the same spread.
+        x, u = samples(*size)
+        data = x / x.std(1, keepdims=True), u
+        ours, seconds = compiled(jax.vmap(jp.fit_affine), *data)
+        errors = np.abs(ours(*data)[0].K - peer(*data).K).max((1, 2))
+        assert np.median(errors) <= 1e-4
+        own, theirs = race({"ours": partial(ours, *data), "peer": partial(peer, *data)}).values()
+        ratios.append(theirs / own)
+        cells = [duration(own), duration(theirs), f"**{ratios[-1]:.2f}**", f"{seconds:.1f} s"]
+        rows.append(progress([str(size)[1:-1], *cells]))
+    return ratios, table(["T, M, n, m", "jaxpolicy", "lstsq", "Ratio", "Compile"], rows)
 
 
 def by_update(x, u, prior):

@@ -15,6 +15,7 @@ sys.path.append(str(ROOT / "examples"))  # for the tasks
 PAGE, RATIOS = ROOT / "docs/performance.md", ROOT / "benchmarks/ratios.json"
 SECTIONS = {  # the module that measures it, and what the chart calls its peer
     "fit_affine": ("fits", "fastest usual fit"),
+    "few_samples": ("fits", "lstsq"),
     "fit_with_prior": ("fits", "update by Cholesky"),
     "lqr": ("control", "scan with cho_solve"),
     "ilqr": ("control", "diffilqrax"),

@@ -114,7 +114,7 @@ class Design:
         scatter: Array,
         rank: Array,
         blur: Array,
-        whitener: Array,
+        whitener: Array | None,
         null: Array | None = None,
     ) -> Solution:
         """Complete a gain, given its residual scatter and W with WᵀW = Sxx⁻¹."""
@@ -128,6 +128,7 @@ class Design:
         k, valid = computed_once(k), computed_once(valid)
         inverses = None, None
         if self.with_inverse:
+            assert whitener is not None
             inverse = gram(whitener.mT) * total
             inverses = inverse, jnp.zeros_like(inverse) if null is None else null * total
         solution = Solution(K, k, symmetrize(scatter) / total, rank, blur, valid, *inverses)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxpolicy.fitting.linear.roots import root_of
+from jaxpolicy.fitting.linear.roots import as_triangular, joint_root, root_of
 from jaxpolicy.fitting.linear.rounding import (
     exposed_share,
     merged_tails,
@@ -28,21 +28,23 @@ from jaxpolicy.fitting.linear.samples import (
 from jaxpolicy.foundations.checks import as_floats, cast, common_leading_shape, require_trailing
 from jaxpolicy.foundations.numerics.factorisations import psd_root
 from jaxpolicy.foundations.numerics.products import (
-    diagonal,
     epsilon,
     gram,
-    matmul,
     outer,
     root_sum_square,
     symmetrize,
 )
-from jaxpolicy.foundations.transforms.lanes import select
+from jaxpolicy.foundations.transforms.lanes import lane_count, select
+from jaxpolicy.foundations.transforms.primitive import BatchedPrimitive
+from jaxpolicy.foundations.transforms.windows import cache_width, map_windows
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
 from jaxpolicy.vocabulary.status import describe
 
 # What each merge rounds the root by, in epsilons, with a margin. Less lets a long chain of merges
 # pass for rank; more drops narrow directions from one sooner.
 _MERGE_ROUNDING = 3
+# A summary is made through this many copies of its samples, which a window must hold too.
+_COPIES = 4
 
 
 @jax.tree_util.register_dataclass
@@ -173,7 +175,11 @@ def require_same_sizes(name: str, summary: Moments, n: int, m: int) -> None:
 @jax.jit
 def summarize(samples: Samples) -> Moments:
     """`moments` of checked samples."""
-    samples = samples.expanded(samples.batch_shape)
+    return _in_windows(samples.expanded(samples.batch_shape), len(samples.batch_shape))
+
+
+@jax.jit
+def _summarize(samples: Samples) -> Moments:
     origin, largest = heaviest(samples)
     unit = jnp.where(largest > 0, largest, 1)
     x, u, roots = weighted_rows(samples, origin, None if samples.weights is None else unit)
@@ -189,6 +195,23 @@ def summarize(samples: Samples) -> Moments:
     exposed = exposed_share(1 - tails[..., 1], tails[..., 1])
     rounding = rounding_spread(samples.resolution, origin[..., :n], spread, exposed)
     return Moments(count, samples.rows, origin, offset, cov, root, rounding, tails, n)
+
+
+def _summarize_lanes(samples: Samples, on_cpu: bool) -> Moments:
+    width = cache_width((samples,) * _COPIES, on_cpu)
+    fits = width == lane_count(samples)
+    return _summarize(samples) if fits else map_windows(_summarize, samples, width)
+
+
+def _summary_jvp(samples: Samples, tangents: Samples, _axes: int) -> tuple[Moments, Moments]:
+    summary, linear = jax.linearize(_summarize, samples)
+    # A failed problem must not send NaN back to anything that it shares with the others.
+    return summary, linear(select(jnp.isfinite(summary.count), tangents, 0))
+
+
+_in_windows = BatchedPrimitive(
+    "jaxpolicy_moments", _summarize_lanes, _summarize.eval_shape, _summary_jvp
+)
 
 
 @partial(jax.jit, static_argnames="axis_name")
@@ -259,11 +282,7 @@ def _with_count(summary: Moments, count: Array) -> Moments:
 @partial(jax.jit, static_argnames="state_dim")
 def _imagined(joint: Gaussian, given: Array | None, state_dim: int) -> Moments:
     cov = symmetrize(joint.cov)
-    root: Array = psd_root(lax.stop_gradient(cov)) if given is None else given
-    # The root of a singular covariance may hold entries above its diagonal, or below a 0 on it.
-    misplaced = (jnp.triu(root, 1) != 0) | ((root != 0) & (diagonal(root) == 0)[..., None, :])
-    pivoted = misplaced.any((-2, -1))
-    root = lax.cond(pivoted.any(), lambda a: select(pivoted, root_of(a), a), lambda a: a, root)
+    root = as_triangular(psd_root(lax.stop_gradient(cov)) if given is None else given)
     one = jnp.ones_like(joint.mean[..., 0])
     rows, zeros = jnp.inf * lax.stop_gradient(one), jnp.zeros_like(joint.mean)
     # Factoring x and u together leaks the rounding of `cov` into the directions that x lacks.
@@ -275,14 +294,7 @@ def _imagined(joint: Gaussian, given: Array | None, state_dim: int) -> Moments:
 
 @jax.jit
 def _imagined_from_policy(policy: LinearGaussian, states: Gaussian) -> Moments:
-    joint = policy.joint(states)
-    batch, (m, n) = joint.mean.shape[:-1], policy.K.shape[-2:]
-    policy, states = lax.stop_gradient((policy, states))
-    # Factoring the joint covariance would lose a policy's noise where it is small.
-    spread = jnp.broadcast_to(psd_root(states.cov), (*batch, n, n))
-    noise = jnp.broadcast_to(psd_root(policy.cov), (*batch, m, m))
-    zeros = jnp.zeros((*batch, n, m), joint.cov.dtype)
-    return _imagined(joint, jnp.block([[spread, zeros], [matmul(policy.K, spread), noise]]), n)
+    return _imagined(policy.joint(states), joint_root(policy, states), policy.K.shape[-1])
 
 
 def _two_parts(origin: Array, offset: Array) -> tuple[Array, Array]:

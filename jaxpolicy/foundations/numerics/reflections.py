@@ -33,6 +33,7 @@ class Reflected(NamedTuple):
     operations: Float[Array, "d n lanes"]  # what each coordinate now holds of the first n
     pivots: Float[Array, "n lanes"]  # the squares of the factor's diagonal
     multipliers: Float[Array, "n d lanes"]  # its rows beyond the diagonal, divided by that
+    squares: Float[Array, "d lanes"]  # each coordinate's sum of squares in the rows as given
 
 
 class _Reflection(NamedTuple):
@@ -52,8 +53,9 @@ def reflect(
 ) -> Reflected:
     """Fold the rows' first n coordinates into the factor `scale · upper`, or into zeros."""
     _, size, lanes = rows.shape
+    squares = sum_of_products(rows, rows)
     # What is left of a dependent coordinate is rounding, which would shrink until it underflows.
-    negligible = epsilon(rows) ** 2 * sum_of_products(rows, rows)
+    negligible = epsilon(rows) ** 2 * squares
 
     def prepare(rows: Array, operations: Array, j: Array) -> _Reflection:
         direction = at(rows, j, 1)
@@ -88,7 +90,7 @@ def reflect(
         identity = jnp.eye(size, n, dtype=rows.dtype)[..., None].repeat(lanes, -1)
         idle = _Reflection(*map(jnp.zeros_like, (rows[:, 0], identity[0], rows[0, 0], rows[0])))
         last, (pivots, multipliers) = lax.scan(step, (rows, identity, idle), jnp.arange(n + 1))
-        return Reflected(*last[:2], pivots[1:], multipliers[1:])
+        return Reflected(*last[:2], pivots[1:], multipliers[1:], squares)
 
     if jax.__version_info__ >= (0, 11) or len(rows) > UNROLLED_TERMS:
         return fold(rows)

@@ -130,6 +130,39 @@ def test_samples_too_few_to_show_noise(rng, dtype, count):
         info.check()
 
 
+@pytest.mark.parametrize("intercept", [True, False])
+def test_fewer_samples_than_states_on_hard_data(rng, dtype, intercept):
+    """Mixed units, weights, padding, a constant coordinate and repeated rows, lane by lane."""
+    x, u = noisy_samples(rng, 6, 9, 2, (60,))
+    x *= 10 ** rng.uniform(-4, 4, (60, 1, 9))
+    x[::3, :, 0], x[::4, 1], u[::8, 1] = 0.3, x[::4, 0], u[::8, 0]
+    weights = rng.uniform(0.1, 3, (60, 6)) * (np.arange(6) != rng.integers(2, 9, (60, 1)))
+    x, u, weights = (a.astype(dtype) for a in (x, u, weights))
+    padded = np.where(weights[..., None] > 0, x, np.nan)
+    policy, info = jp.fit_affine(padded, u, weights, intercept=intercept)
+    for i, w in enumerate(weights.astype(float)):
+        z = np.hstack([x[i], u[i]]).astype(float)
+        if intercept:
+            z -= z[0]
+            z -= w @ z / w.sum()
+        z *= np.sqrt(w)[:, None]
+        size = np.linalg.norm(z[:, :9], axis=0)
+        scaled = z[:, :9] / np.where(size > 0, size, np.inf)
+        K, _, rank, _ = scipy.linalg.lstsq(scaled, z[:, 9:], cond=1e-9)
+        assert info.rank[i] == rank
+        assert_close(policy.K[i] * size, K.T, 1e-4 if dtype == np.float32 else 1e-11)
+
+
+def test_moments_of_a_large_batch_keep_to_a_window(rng):
+    x, u = (a.astype(np.float32) for a in noisy_samples(rng, 300, 10, 5, (700,)))
+    compiled = jax.jit(jp.moments).lower(x, u).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * (x.nbytes + u.nbytes)
+    summary, z = compiled(x, u), np.concatenate([x, u], -1).astype(float)
+    centred = z - z.mean(1, keepdims=True)
+    assert_close((summary.mean, summary.cov), (z.mean(1), centred.mT @ centred / 300), 1e-5)
+    assert_close(summary.root @ summary.root.mT, summary.cov, 1e-5)
+
+
 def test_a_singular_prior_keeps_what_it_knows(rng, dtype):
     x, u = noisy_samples(rng, 40, 4, 2)
     x = np.round(x * 64) / 64

@@ -104,3 +104,10 @@ def test_absent_rows_and_failed_problems_leave_gradients_alone(rng, dtype):
     assert_close((d_x[0, 1:], d_ridge), expected, 1e-3)
     assert (d_x[0, 0] == 0).all() and d_weights[0, 0] == 0 and (d_x[1] == 0).all()
     assert np.isfinite(jax.grad(lambda x: score(jp.fit_affine(x, u[2])[0]))(x[2])).all()
+
+
+def test_a_failed_summary_leaves_a_shared_gradient_alone(rng):
+    x, u = noisy_samples(rng, 20, 3, 1, (2,))
+    x[0, 0, 0] = np.nan
+    slope = jax.grad(lambda scale: jp.fit_moments(jp.moments(x, scale * u))[0].K[1].sum())(1.0)
+    assert_close(slope, exact_fit(x[1], u[1]).K.sum(), 1e-4)
