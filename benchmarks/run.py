@@ -21,6 +21,7 @@ SECTIONS = {  # the module that measures it, and what the chart calls its peer
     "ilqr": ("control", "diffilqrax"),
     "unicycle": ("control", "ilqr beside Crocoddyl"),
     "kl_step": ("control", "NumPy with bisection"),
+    "kalman": ("estimation", "dynamax"),
     "fit_dynamics": ("rollouts", "GPS route"),
     "fit_policy": ("rollouts", None),
     "robot_log": ("rollouts", None),

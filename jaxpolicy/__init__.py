@@ -7,6 +7,7 @@ from jaxpolicy.control.linear.marginals import expected_cost, marginals, traject
 from jaxpolicy.control.linear.steady import SteadyInfo, steady_lqr
 from jaxpolicy.control.nonlinear.ilqr import ILQRInfo, ilqr
 from jaxpolicy.control.rollout import rollout
+from jaxpolicy.estimation.kalman import FilterInfo, SmootherInfo, kalman_filter, kalman_smoother
 from jaxpolicy.fitting.linear.affine import (
     FitInfo,
     fit_affine,
@@ -26,6 +27,7 @@ from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, linear_dynam
 from jaxpolicy.vocabulary.status import Info, Status, StatusError
 
 __all__ = [
+    "FilterInfo",
     "FitInfo",
     "Gaussian",
     "GuidedInfo",
@@ -45,6 +47,7 @@ __all__ = [
     "RolloutFitInfo",
     "SmoothInfo",
     "SmoothModel",
+    "SmootherInfo",
     "Status",
     "StatusError",
     "SteadyInfo",
@@ -58,6 +61,8 @@ __all__ = [
     "fit_with_prior",
     "guided_search",
     "ilqr",
+    "kalman_filter",
+    "kalman_smoother",
     "kl_step",
     "linear_dynamics",
     "linearize",

@@ -23,7 +23,7 @@ SUPPORT = {
 }
 # Within each folder, a part may import those that stand before it, and no others.
 LAYERS = {
-    "": ["foundations", "vocabulary", "control", "fitting", "learning", "plot"],
+    "": ["foundations", "vocabulary", "estimation", "control", "fitting", "learning", "plot"],
     "foundations": ["checks", "numerics", "transforms"],
     "control": ["problem", "expansion", "rollout", "linear", "nonlinear"],
     "fitting": ["ridge", "linear", "mixture", "smooth", "rollouts"],

@@ -3,9 +3,14 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxpolicy.foundations.checks import float_dtype, require_shape, shape_error
+from jaxpolicy.foundations.checks import (
+    common_horizon,
+    float_dtype,
+    require_shape,
+    require_type,
+    shape_error,
+)
 from jaxpolicy.vocabulary.cost import QuadraticCost
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
 
@@ -18,8 +23,7 @@ def checked_problem(horizon: int | None = None, **parts: Any) -> tuple[int, list
     """
     for name, part in parts.items():
         kind = {"cost": QuadraticCost, "start": Gaussian}.get(name, LinearGaussian)
-        if not isinstance(part, kind):
-            raise TypeError(f"`{name}` must be a {kind.__name__}, not a {type(part).__name__}.")
+        require_type(name, part, kind)
         parts[name] = part.checked() if isinstance(part, QuadraticCost) else part.checked(name)
     gain = parts["dynamics"].K
     n, m = gain.shape[-2], gain.shape[-1] - gain.shape[-2]
@@ -43,23 +47,3 @@ def checked_problem(horizon: int | None = None, **parts: Any) -> tuple[int, list
     dtype = float_dtype(*jax.tree.leaves(parts))
     cast = jax.tree.map(lambda a: a if a.dtype == dtype else a.astype(dtype), list(parts.values()))
     return common_horizon(**horizons), cast
-
-
-def common_horizon(**horizons: int | None) -> int:
-    """The one horizon that the named arguments agree on; `None` stands for no time axis."""
-    known = {name: steps for name, steps in horizons.items() if steps is not None}
-    if not known:
-        raise ValueError(
-            "Nothing has a time axis, so the horizon is unknown. Pass horizon=T, "
-            "or give one argument a leading axis of T steps."
-        )
-    if len(set(known.values())) > 1 or min(known.values()) < 1:
-        raise ValueError(f"The arguments need one horizon of at least 1 step, but have {known}.")
-    return max(known.values())
-
-
-def over_time(model: LinearGaussian, horizon: int) -> LinearGaussian:
-    """A checked model with a time axis, repeated if it had none."""
-    if model.K.ndim == 3:
-        return model
-    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (horizon, *leaf.shape)), model)

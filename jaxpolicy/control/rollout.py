@@ -10,17 +10,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxpolicy.control.problem import common_horizon, over_time
 from jaxpolicy.foundations.checks import (
     as_floats,
     checked_limits,
+    common_horizon,
     require_shape,
     require_sizes,
     shape_error,
 )
 from jaxpolicy.foundations.numerics.products import fenced_sum
 from jaxpolicy.foundations.transforms.tracing import STEP_INDEX, Traced
-from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
+from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, over_time
 
 
 def rollout(

@@ -72,6 +72,12 @@ def shape_error(name: str, shape: tuple[int, ...], needed: str, mend: str) -> Va
     return ValueError(f"`{name}` has shape {tuple(shape)} but needs {needed}. {mend}")
 
 
+def require_type(name: str, value: Any, kind: type) -> None:
+    """Raise unless the value is of this kind."""
+    if not isinstance(value, kind):
+        raise TypeError(f"`{name}` must be a {kind.__name__}, not a {type(value).__name__}.")
+
+
 def require_shape(name: str, array: Array, shape: tuple[int, ...], mend: str) -> None:
     """Raise unless the array has exactly this shape."""
     if array.shape != tuple(shape):
@@ -102,6 +108,19 @@ def common_leading_shape(mend: str, **named: tuple[Array, int]) -> tuple[int, ..
     except ValueError:
         shapes = ", ".join(f"`{name}` has shape {pair[0].shape}" for name, pair in named.items())
         raise ValueError(f"The leading axes do not broadcast: {shapes}. {mend}") from None
+
+
+def common_horizon(**horizons: int | None) -> int:
+    """The one horizon that the named arguments agree on; `None` stands for no time axis."""
+    known = {name: steps for name, steps in horizons.items() if steps is not None}
+    if not known:
+        raise ValueError(
+            "Nothing has a time axis, so the horizon is unknown. Pass horizon=T, "
+            "or give one argument a leading axis of T steps."
+        )
+    if len(set(known.values())) > 1 or min(known.values()) < 1:
+        raise ValueError(f"The arguments need one horizon of at least 1 step, but have {known}.")
+    return max(known.values())
 
 
 def checked_limits(limits: Any, size: int, dtype: Any) -> tuple[Array, Array] | None:

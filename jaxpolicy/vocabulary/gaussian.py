@@ -190,6 +190,13 @@ def linear_dynamics(
     ).checked("dynamics")
 
 
+def over_time(model: LinearGaussian, horizon: int) -> LinearGaussian:
+    """A checked model with a time axis, repeated if it had none."""
+    if model.K.ndim == 3:
+        return model
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (horizon, *leaf.shape)), model)
+
+
 def _expand(array: Array, leading: tuple[int, ...], trailing: int) -> Array:
     shape = (*leading, *array.shape[array.ndim - trailing :])
     return array if array.shape == shape else jnp.broadcast_to(array, shape)

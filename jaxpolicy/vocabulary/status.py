@@ -16,7 +16,7 @@ _LISTED_PROBLEMS = 8
 
 
 class Status(enum.IntEnum):
-    """What became of one problem. The answer is finite for the first four and NaN for the rest."""
+    """What became of one problem. The answer is NaN for 4 and 5, and finite for the rest."""
 
     OK = 0
     UNDERDETERMINED = 1
@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
     MAX_ITERATIONS = 3
     INVALID_INPUT = 4
     NOT_POSITIVE_DEFINITE = 5
+    HIDDEN_STATE = 6
 
 
 class StatusError(RuntimeError):
@@ -59,7 +60,8 @@ class Info:
     @property
     def answered(self) -> Bool[Array, "..."]:
         """Whether each problem's answer is finite, even if its status is not OK."""
-        return self.status < int(Status.INVALID_INPUT)
+        failures = Status.INVALID_INPUT, Status.NOT_POSITIVE_DEFINITE
+        return (self.status != int(failures[0])) & (self.status != int(failures[1]))
 
     def check(self) -> None:
         """Raise a `StatusError` that says which problems failed, why, and what to do about it."""

@@ -13,7 +13,7 @@ from jaxpolicy.control.linear.centring import centred_problem
 from jaxpolicy.control.linear.conditioning import Gains, gains_are_reliable
 from jaxpolicy.control.linear.marginals import expected_kl, state_marginals
 from jaxpolicy.control.linear.riccati import backward_pass
-from jaxpolicy.control.problem import checked_problem, over_time
+from jaxpolicy.control.problem import checked_problem
 from jaxpolicy.foundations.checks import checked_scalar
 from jaxpolicy.foundations.numerics.factorisations import whiten
 from jaxpolicy.foundations.numerics.products import (
@@ -27,7 +27,7 @@ from jaxpolicy.foundations.numerics.products import (
 from jaxpolicy.foundations.transforms.lanes import all_finite, select
 from jaxpolicy.foundations.transforms.solver import one_by_one
 from jaxpolicy.vocabulary.cost import QuadraticCost
-from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
+from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, over_time
 from jaxpolicy.vocabulary.status import Info, Status, first_status
 
 # The shares of the budget between which the search ends. Wider takes fewer passes, and the top

@@ -7,18 +7,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxpolicy.control.problem import checked_problem, over_time
+from jaxpolicy.control.problem import checked_problem
 from jaxpolicy.foundations.numerics.factorisations import whiten
 from jaxpolicy.foundations.numerics.products import (
+    congruence,
     fenced_sum,
     inner,
     matmul,
     matvec,
     symmetrize,
-    transposed_product,
 )
 from jaxpolicy.vocabulary.cost import QuadraticCost
-from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
+from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, over_time
 
 
 def marginals(
@@ -85,8 +85,7 @@ def state_marginals(
     def advance(state: Gaussian, step: tuple[Array, Array, Array]) -> tuple[Gaussian, Gaussian]:
         transposed, drift, noise = step
         mean = fenced_sum(transposed * state.mean[:, None], 0) + drift
-        spread = transposed_product(transposed_product(state.cov, transposed), transposed)
-        return Gaussian(mean, symmetrize(spread + noise)), state
+        return Gaussian(mean, symmetrize(congruence(transposed, state.cov) + noise)), state
 
     last, states = lax.scan(advance, start, closed_loop)
     return states, last

@@ -18,6 +18,7 @@ from jaxtyping import Bool, Float
 from jaxpolicy.control.linear.box import solve_within, uncoupled
 from jaxpolicy.foundations.numerics.factorisations import minimiser, whiten
 from jaxpolicy.foundations.numerics.products import (
+    congruence,
     diagonal,
     epsilon,
     gram,
@@ -77,7 +78,7 @@ def backward_pass(
             always if given is None else given for always, given in zip(terms, now, strict=True)
         )
         F = jnp.block([[AB[:, n:], AB[:, :n], c[:, None]], [jnp.eye(1, m + n + 1, m + n, dtype)]])
-        ahead = transposed_product(transposed_product(value, F), F)
+        ahead = congruence(F, value)
         rows = ahead[:m] + jnp.concatenate([symmetrize(R), S.T, r[:, None]], axis=1)
         # A cost to go that is huge along a mode that no action reaches leaves only rounding in
         # BᵀPB. This is the size of the terms that it was summed from.

@@ -108,6 +108,11 @@ def transposed_product(a: Float[Array, "k i"], b: Float[Array, "k j"]) -> Float[
     return matmul(a.T, b)
 
 
+def congruence(a: Float[Array, "k i"], symmetric: Float[Array, "k k"]) -> Float[Array, "i i"]:
+    """aᵀ symmetric a, for one step of a recursion over time."""
+    return transposed_product(transposed_product(symmetric, a), a)
+
+
 def _sum_of_outers(a: Iterable[Array], b: Iterable[Array]) -> Array:
     return functools.reduce(lax.add, map(outer, a, b))
 

@@ -50,12 +50,20 @@ def reflect(
     n: int,
     upper: Float[Array, "d d #lanes"] | None = None,
     scale: Float[Array, " lanes"] | float = 1.0,
+    *,
+    rounding: Float[Array, "d lanes"] | None = None,
+    tracked: int | None = None,
 ) -> Reflected:
-    """Fold the rows' first n coordinates into the factor `scale · upper`, or into zeros."""
+    """Fold the rows' first n coordinates into the factor `scale · upper`, or into zeros.
+
+    Args:
+        rounding: The length up to which what is left of a coordinate counts as 0.
+        tracked: Keep the operations on this many coordinates, instead of n.
+    """
     _, size, lanes = rows.shape
     squares = sum_of_products(rows, rows)
     # What is left of a dependent coordinate is rounding, which would shrink until it underflows.
-    negligible = epsilon(rows) ** 2 * squares
+    negligible = epsilon(rows) ** 2 * squares if rounding is None else rounding**2
 
     def prepare(rows: Array, operations: Array, j: Array) -> _Reflection:
         direction = at(rows, j, 1)
@@ -87,7 +95,7 @@ def reflect(
         return (rows, operations, prepare(rows, operations, j)), (pivot, multipliers)
 
     def fold(rows: Array) -> Reflected:
-        identity = jnp.eye(size, n, dtype=rows.dtype)[..., None].repeat(lanes, -1)
+        identity = jnp.eye(size, tracked or n, dtype=rows.dtype)[..., None].repeat(lanes, -1)
         idle = _Reflection(*map(jnp.zeros_like, (rows[:, 0], identity[0], rows[0, 0], rows[0])))
         last, (pivots, multipliers) = lax.scan(step, (rows, identity, idle), jnp.arange(n + 1))
         return Reflected(*last[:2], pivots[1:], multipliers[1:], squares)
@@ -100,7 +108,9 @@ def reflect(
 
 
 def compress(
-    columns: Float[Array, "lanes d R"], root: Float[Array, "lanes d d"] | None = None
+    columns: Float[Array, "lanes d R"],
+    root: Float[Array, "lanes d d"] | None = None,
+    rounding: Float[Array, "lanes d"] | None = None,
 ) -> Float[Array, "lanes d d"]:
     """The lower triangular L with L Lᵀ = columns columnsᵀ + root rootᵀ.
 
@@ -110,6 +120,7 @@ def compress(
     # In units of its greatest value, no coordinate's square overflows or vanishes.
     peaks = jnp.abs(rows if root is None else jnp.vstack([rows, root.T])).max(0)
     inverse = reciprocal_or_zero(peaks)
-    done = reflect(rows * inverse, size, None if root is None else root.T * inverse)
+    upper, least = (None if a is None else a.T * inverse for a in (root, rounding))
+    done = reflect(rows * inverse, size, upper, rounding=least)
     unit = done.multipliers + jnp.eye(size, dtype=rows.dtype)[..., None]
     return (unit * jnp.sqrt(done.pivots)[:, None] * peaks).T
