@@ -17,8 +17,13 @@ from jaxpolicy.fitting.linear.affine import (
 )
 from jaxpolicy.fitting.linear.moments import Moments, moments
 from jaxpolicy.fitting.mixture import Mixture, MixtureInfo, fit_mixture
-from jaxpolicy.fitting.rollouts.fits import RolloutFitInfo, fit_dynamics, fit_policy
-from jaxpolicy.fitting.smooth.fit import SmoothInfo, fit_smooth
+from jaxpolicy.fitting.rollouts.dynamics import DynamicsInfo, fit_dynamics
+from jaxpolicy.fitting.rollouts.history import with_history
+from jaxpolicy.fitting.rollouts.policy import fit_policy
+from jaxpolicy.fitting.rollouts.steps import RolloutFitInfo
+from jaxpolicy.fitting.smooth.estimate import SmoothInfo
+from jaxpolicy.fitting.smooth.fit import fit_smooth
+from jaxpolicy.fitting.smooth.hidden import Hidden
 from jaxpolicy.fitting.smooth.model import SmoothModel
 from jaxpolicy.learning.guided_search import GuidedInfo, GuidedState, guided_search
 from jaxpolicy.learning.sample_lqg import Learner, LearnerInfo, LearnerState, sample_lqg
@@ -27,11 +32,13 @@ from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, linear_dynam
 from jaxpolicy.vocabulary.status import Info, Status, StatusError
 
 __all__ = [
+    "DynamicsInfo",
     "FilterInfo",
     "FitInfo",
     "Gaussian",
     "GuidedInfo",
     "GuidedState",
+    "Hidden",
     "ILQRInfo",
     "Info",
     "KLStepInfo",
@@ -75,4 +82,5 @@ __all__ = [
     "standard_errors",
     "steady_lqr",
     "trajectory_kl",
+    "with_history",
 ]

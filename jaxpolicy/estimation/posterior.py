@@ -33,7 +33,7 @@ from jaxpolicy.foundations.numerics.products import (
     symmetrize,
 )
 from jaxpolicy.foundations.transforms.lanes import all_finite
-from jaxpolicy.foundations.transforms.solver import one_by_one
+from jaxpolicy.foundations.transforms.solver import one_by_one, with_value
 
 # The relative error that rounding may leave in a covariance. Less refuses wide starts sooner.
 _TOLERANCE = 0.01
@@ -127,7 +127,7 @@ def _from_covariances(
     )
     chain = _chain(system, horizon)._replace(seen=factors.pivots > 0)
     found: Gains = recursions.gains(chain, known.filtered_cov)
-    found = found._replace(G=_with_value(known.G, found.G))
+    found = found._replace(G=with_value(known.G, found.G))
     result = Posterior(found.G, found.cov)
     if record is not None:
         mean, innovations = recursions.filtered(chain, found.G, *record)
@@ -137,16 +137,7 @@ def _from_covariances(
         distance = jnp.sum(innovations * matvec(found.precision, innovations))
         log_likelihood = _log_density(distance, found.pivots, chain.seen)
         result = Posterior(found.G, found.cov, mean, cov, smoothed, log_likelihood)
-    return jax.tree.map(_with_value, known, result), verdict
-
-
-@jax.custom_jvp
-def _with_value(value: Array, like: Array) -> Array:
-    """`value`, with the derivatives of `like`."""
-    return value
-
-
-_with_value.defjvp(lambda primals, tangents: (_with_value(*primals), tangents[1]))
+    return jax.tree.map(with_value, known, result), verdict
 
 
 def _chain(system: System, horizon: int) -> Chain:

@@ -136,6 +136,19 @@ def checked_limits(limits: Any, size: int, dtype: Any) -> tuple[Array, Array] | 
     return jnp.broadcast_to(low, size), jnp.broadcast_to(high, size)
 
 
+def checked_angles(angles: Any, size: int) -> tuple[int, ...]:
+    """Indices into a state of this size, in order and each once."""
+    indices = np.atleast_1d(angles)
+    if indices.size and (
+        indices.dtype.kind not in "iu" or not np.isin(indices, range(-size, size)).all()
+    ):
+        raise ValueError(
+            f"`angles` is {angles} but needs indices into a state of {size} coordinates, as in "
+            "angles=(0,). Under jit, make it static."
+        )
+    return tuple(sorted({int(index) % size for index in indices}))
+
+
 def checked_scalar(name: str, value: Any, dtype: Any) -> Array:
     """The value as a scalar array."""
     scalar = cast(value, dtype)

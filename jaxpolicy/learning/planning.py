@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxpolicy.control.nonlinear.ilqr import ilqr
 from jaxpolicy.control.rollout import rollout
-from jaxpolicy.fitting.smooth.fit import SmoothModel
+from jaxpolicy.fitting.smooth.model import SmoothModel, posterior_cov
 from jaxpolicy.foundations.numerics.factorisations import eliminate
 from jaxpolicy.foundations.numerics.products import fenced_sum, matmul, matvec
 from jaxpolicy.foundations.transforms.lanes import all_finite, select
@@ -80,7 +80,8 @@ class Planner(NamedTuple):
             tethers = [t for t in (base._replace(price=price), other) if t is not None]
 
             def cost(x: Array, u: Array, t: Array) -> Array:
-                doubt, (slope, curvature) = self.model.uncertainty(x, u), (a[t + 1] for a in value)
+                doubt = posterior_cov(self.model, jnp.concatenate([x, u]))
+                slope, curvature = (a[t + 1] for a in value)
                 first_order = fenced_sum(slope * matvec(doubt, slope))
                 risk = _SLOPE_CHARGE * jnp.sqrt(jnp.maximum(first_order, 1e-20))
                 risk += _CURVATURE_CHARGE * 0.5 * jnp.abs(fenced_sum(curvature * doubt, (0, 1)))

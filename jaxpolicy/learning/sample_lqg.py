@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from jaxpolicy.control.expansion import traced_costs
-from jaxpolicy.fitting.smooth.fit import fit_smooth
+from jaxpolicy.fitting.smooth.estimate import fit_exact
 from jaxpolicy.foundations.checks import (
     as_array,
     cast,
@@ -265,7 +265,7 @@ def _update(
     state, cost, kept = _judged(_repriced(state, objective), objective, batch)
     memory, best = state.memory, state.best_policy
     actions = objective.applied(memory.actions)
-    model, _ = fit_smooth(memory.states[:, :, :-1], actions, memory.states[:, :, 1:], memory.mask)
+    model = fit_exact(memory.states[:, :, :-1], actions, memory.states[:, :, 1:], memory.mask)
     best_batch = jax.tree.map(lambda leaf: leaf[state.best_slot], memory)
     planner = Planner(objective, model, best_batch.starts(_FORECAST_ROLLOUTS))
     baseline, _ = planner.forecast(best, best)

@@ -72,12 +72,15 @@ class Info:
             )
         status = np.asarray(self.status)
         lines = [
-            f"{code.name}{_locate(status == code)}: {self._advice.get(code, '')}"
+            f"{code.name}{_locate(status == code)}: {self._advise(code)}"
             for code in map(Status, np.unique(status))
             if code != Status.OK
         ]
         if lines:
             raise StatusError("\n".join(lines))
+
+    def _advise(self, status: Status) -> str:
+        return self._advice.get(status, "")
 
     def __repr__(self) -> str:
         parts = [f"{field.name}={describe(getattr(self, field.name))}" for field in fields(self)]

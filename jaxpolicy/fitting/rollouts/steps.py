@@ -59,12 +59,13 @@ class RolloutFitInfo(FitInfo):
             "rollouts are too few to show how the inputs act. Collect more, or longer, rollouts."
         ),
         Status.UNEXPLORED: (
-            "the actions did not vary apart from the state. The model predicts such rollouts, but "
-            "cannot tell A from B. Add exploration noise to the actions."
+            "the actions varied too little apart from the state. The model predicts such rollouts, "
+            "but cannot tell A from B. Add exploration noise to the actions, or more rollouts."
         ),
         Status.INVALID_INPUT: (
-            "a step that happened holds NaN or inf, or none did: set `mask` to false for padding. "
-            "Or the numbers are so large that the answer overflows: change their units."
+            "a step that happened holds NaN or inf, or none did: set `mask` to false for padding, "
+            "or fit_dynamics' `observed` for single readings. Or the numbers are so large that the "
+            "answer overflows: change their units."
         ),
     }
 
@@ -77,6 +78,24 @@ class Guide(NamedTuple):
     errors: Float[Array, "T N folds m"]
     fold: Int[Array, " N"]  # which of the fits left each rollout out
     judged: Bool[Array, "T N"]  # which samples have such an error
+    bends: Float[Array, "T N m"] | float = 0.0  # errors of K that are known to be curvature
+    strength: Array | float = 1.0  # multiplies the counts to choose among
+
+
+class Blend(NamedTuple):
+    """How each step's fit mixes the guide with its own samples."""
+
+    errors: Float[Array, "T N m"]  # of each sample, had neither the guide nor the fit seen it
+    scatter: Float[Array, "T d d"]  # of the real inputs
+    imagined: Float[Array, "T d d"]  # that of the prior's
+
+
+def pooled_noise(
+    errors: Float[Array, "T N m"], judged: Bool[Array, "T N"]
+) -> Float[Array, "T m m"]:
+    """The covariance of the errors near each step."""
+    counts, wanted = judged.sum(1).astype(errors.dtype), _NOISE_SAMPLES * (errors.shape[-1] + 2)
+    return symmetrize(pooled_mean(gram(errors.mT), counts, wanted))
 
 
 def fit_steps(
@@ -85,9 +104,9 @@ def fit_steps(
     present: Bool[Array, "T N"],
     guide: Guide,
     valid: Array,
-) -> tuple[LinearGaussian, RolloutFitInfo]:
+) -> tuple[LinearGaussian, RolloutFitInfo, Blend]:
     """`fit_with_prior` at each step, on the guide's imagined samples. Padding must be zero."""
-    K, centre, by_fold, fold, judged = guide
+    K, centre, by_fold, fold, judged, bends, strength = guide
     (horizon, _, d), m = inputs.shape, outputs.shape[-1]
     chex.assert_equal_shape_prefix([inputs, outputs, present, by_fold, judged], 2)
     chex.assert_shape([K, centre], [(horizon, m, d), (horizon, m)])
@@ -100,20 +119,18 @@ def fit_steps(
     def own_fold(errors: Array) -> Array:
         return select(judged, errors.reshape(by_fold.shape)[:, jnp.arange(len(fold)), fold], 0)
 
-    def errors_at(count: Array) -> Array:
+    def errors_at(count: Array, by_fold: Array = by_fold) -> Array:
         """The error of each sample, had neither the guide nor its step's fit seen it."""
         return own_fold(_leave_one_out(design, by_fold.reshape(*present.shape, -1), count))
 
-    def noise(errors: Array) -> Array:
-        return symmetrize(pooled_mean(gram(errors.mT), judges, _NOISE_SAMPLES * (m + 2)))
-
-    guide_noise = noise(own_fold(by_fold))
+    guide_noise = pooled_noise(own_fold(by_fold), judged)
     weighing = ridge_whitener(guide_noise, _WIDENING * diagonal(guide_noise))
-    grid = jnp.array(_COUNTS, inputs.dtype)
+    grid = strength * jnp.array(_COUNTS, inputs.dtype)
     scores = lax.map(lambda count: (inner(errors_at(count), weighing) ** 2).sum((1, 2)), grid)
     weights = model_weights(scores.T, judges * m**0.5, _NEARBY_ERRORS * m**0.5)
     count = jnp.exp(matvec(weights, jnp.log(grid)))
-    errors = errors_at(count[:, None])
+    # Curvature has no say in the count: a step's own fit would take it for the actions' effect.
+    errors = errors_at(count[:, None], by_fold + jnp.expand_dims(jnp.atleast_1d(bends), -2))
 
     tangent = LinearGaussian(K, centre - matvec(K, mean), jnp.zeros((m, m), K.dtype))
     prior = Moments.from_policy(tangent, Gaussian(mean, spread), count)
@@ -129,8 +146,9 @@ def fit_steps(
     )
     held_out = sqrt_or_zero((errors**2).sum(1) / judges[:, None])
     diagnostics = select(valid, (count / (count + counts), held_out), jnp.nan)
-    fit = select(valid, replace(fit, cov=noise(errors)), jnp.nan)
-    return fit, RolloutFitInfo(status, rank, *diagnostics, prior)
+    fit = select(valid, replace(fit, cov=pooled_noise(errors, judged)), jnp.nan)
+    blend = Blend(errors, gram(deviations.mT), count[:, None, None] * spread)
+    return fit, RolloutFitInfo(status, rank, *diagnostics, prior), blend
 
 
 def _prior_spread(mean: Array, deviations: Array, counts: Array) -> Array:

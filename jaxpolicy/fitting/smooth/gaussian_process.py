@@ -37,6 +37,7 @@ class Data(NamedTuple):
 
     inputs: Float[Array, "N d"]
     present: Float[Array, " N"]
+    memory: Float[Array, " N"] | None  # what `accumulated` applies to every feature
     trend: Float[Array, "N d+1"]  # an orthonormal basis of the affine functions of the inputs
     targets: Float[Array, "N n"]
     rounding: Float[Array, " n"]  # the variance that rounding alone gives each target
@@ -60,6 +61,21 @@ class Posterior(NamedTuple):
     weights: Float[Array, "P n"]
     residuals: Float[Array, "N n"]
     noise: Float[Array, " n"]
+
+
+def accumulated(rows: Float[Array, "N k"], memory: Float[Array, " N"] | None) -> Array:
+    """Each row plus its `memory` times the result for the row before."""
+    if memory is None:
+        return rows
+
+    def add(total: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        return (now[0] + now[1] * total,) * 2
+
+    return lax.cond(
+        memory.any(),
+        lambda: lax.scan(add, jnp.zeros_like(rows[0]), (rows, memory))[1],
+        lambda: rows,
+    )
 
 
 def kernel(
@@ -100,7 +116,8 @@ def posterior(data: Data, inducing: Array, log_lengths: Array, jitter: float) ->
     """Fit the weights, the ridges and the mixing of the outputs."""
     count = len(inducing)
     whitener = _inverse_root(_prior(inducing, log_lengths, jitter))
-    features, _ = data.detrended(inner(kernel(data.inputs, inducing, log_lengths), whitener))
+    features = inner(kernel(data.inputs, inducing, log_lengths), whitener)
+    features, _ = data.detrended(accumulated(features, data.memory))
     # The Gram matrix's eigenvectors are faster to find, but leave float32 no digits for the noise.
     padded = jnp.pad(features, ((0, max(count - len(features), 0)), (0, 0)))
     patterns, values, rotation = jnp.linalg.svd(padded, full_matrices=False)
@@ -142,9 +159,14 @@ def posterior(data: Data, inducing: Array, log_lengths: Array, jitter: float) ->
     return Posterior(basis, features, eigenvalues, mixing, jnp.linalg.inv(mixing), *fit(mixing))
 
 
-def tuned_length_scales(data: Data, inducing: Array, log_lengths: Array, steps: int) -> Array:
+def tuned_length_scales(
+    data: Data, inducing: Array, log_lengths: Array, steps: Array | int
+) -> Array:
     """Improve the log of each length scale by a few Adam steps on the marginal likelihood."""
-    rate = optax.linear_schedule(_LEARNING_RATE, 0.2 * _LEARNING_RATE, steps)
+
+    def rate(done: Any) -> Array:
+        return _LEARNING_RATE * (1 - 0.8 * jnp.asarray(done / steps, log_lengths.dtype))
+
     # Short memories suit so few steps. eps is in nats: a length scale that the data hardly care
     # about hardly moves.
     adam = optax.adam(rate, b1=0.5, b2=0.7, eps=0.5)
@@ -168,7 +190,7 @@ def _slope(data: Data, inducing: Array, log_lengths: Array, fit: Posterior) -> A
     )
 
     def kernels(log_lengths: Array) -> tuple[Array, Array]:
-        cross = kernel(data.inputs, inducing, log_lengths)
+        cross = accumulated(kernel(data.inputs, inducing, log_lengths), data.memory)
         return cross, _prior(inducing, log_lengths, _TUNING_JITTER)
 
     cotangents = (

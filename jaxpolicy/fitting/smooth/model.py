@@ -1,10 +1,12 @@
 """A smooth model of the dynamics: evaluating it, linearising it, and asking how sure it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
@@ -14,6 +16,11 @@ from jaxpolicy.foundations.checks import as_floats, common_leading_shape, requir
 from jaxpolicy.foundations.numerics.products import gram, matmul, matvec, sqrt_or_zero
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
+# A posterior takes its tuning for certain, which matters more the further it reaches from the data.
+# So a variance is multiplied by the first of these, and by up to the second more once it exceeds the
+# noise's. A slope's is multiplied by the third. Less covers too few errors; more hides real ones.
+_NEAR_WIDENING, _FAR_WIDENING, _SLOPE_WIDENING = 1.5, 8, 2.5
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,11 +28,12 @@ class SmoothModel:
     """x' = x + trend · (1, z) + Σₚ weightsₚ kernel(z, centresₚ) + noise.
 
     Here z is (x, u), standardised by the data, and `centres` are the inducing points. Make one with
-    `fit_smooth`. Its methods take `x[..., n]` and `u[..., m]`.
+    `fit_smooth`. Its methods take `x[..., n]` and `u[..., m]`. Each of the `angles` enters z as its
+    sine, with its cosine after u.
 
     Attributes:
-        noise: `[n, n]`, the covariance of the errors on left-out transitions.
-        relevance: `[n+m]`, −log of each input's length scale in units of its spread.
+        noise: `[n, n]`, the covariance of the errors on left-out transitions, less the sensor's.
+        relevance: −log of the length scale of each coordinate of z, in units of its spread.
     """
 
     shift: Float[Array, " d"]
@@ -36,11 +44,13 @@ class SmoothModel:
     weights: Float[Array, "P n"]
     noise: Float[Array, "n n"]
     variance: "PosteriorVariance"
+    angles: tuple[int, ...] = field(default=(), metadata={"static": True})
 
     @property
     def lengths(self) -> Float[Array, " n+m"]:
         """How far each input must move to bend the dynamics, in its own units."""
-        return jnp.exp(-self.relevance) / self.scale
+        lengths, d = jnp.exp(-self.relevance) / self.scale, self._inputs
+        return lengths[..., :d].at[..., np.array(self.angles, int)].min(lengths[..., d:])
 
     def mean(self, x: ArrayLike, u: ArrayLike) -> Float[Array, "... n"]:
         """The expected next state."""
@@ -51,18 +61,26 @@ class SmoothModel:
         return _linearize(self, self._joined(x, u))
 
     def uncertainty(self, x: ArrayLike, u: ArrayLike) -> Float[Array, "... n n"]:
-        """The posterior covariance of `mean(x, u)`. It grows away from the data."""
+        """The covariance of the error in `mean(x, u)`. It grows away from the data.
+
+        It is the posterior's, widened where that rests on the tuning rather than on the data, plus
+        the part of the left-out errors that neighbouring transitions share.
+        """
         return _uncertainty(self, self._joined(x, u))
 
     def __repr__(self) -> str:
-        (centres, d), n = self.centres.shape[-2:], self.noise.shape[-1]
-        return f"SmoothModel(n={n}, m={d - n}, centres={centres})"
+        centres, n = self.centres.shape[-2], self.noise.shape[-1]
+        return f"SmoothModel(n={n}, m={self._inputs - n}, centres={centres})"
+
+    @property
+    def _inputs(self) -> int:
+        return self.shift.shape[-1] - len(self.angles)
 
     def _joined(self, x: ArrayLike, u: ArrayLike) -> Array:
         x, u, _ = as_floats(x, u, self.shift)
         n = self.noise.shape[-1]
         require_trailing("x", x, (n,), "It is a state.")
-        require_trailing("u", u, (self.shift.shape[-1] - n,), "It is an action.")
+        require_trailing("u", u, (self._inputs - n,), "It is an action.")
         leading = common_leading_shape("Pass one action per state.", x=(x, 1), u=(u, 1))
         return jnp.concatenate([jnp.broadcast_to(a, (*leading, a.shape[-1])) for a in (x, u)], -1)
 
@@ -76,6 +94,7 @@ class PosteriorVariance(NamedTuple):
     eigenvalues: Float[Array, " P"]
     ridges: Float[Array, " n"]
     unmixing: Float[Array, "n n"]  # scaled so that each independent output has unit noise
+    misfit: Float[Array, " n"]  # the variance of what the features cannot follow
 
 
 def with_one(z: Array) -> Array:
@@ -83,17 +102,31 @@ def with_one(z: Array) -> Array:
     return jnp.pad(z, ((0, 0), (1, 0)), constant_values=1)
 
 
+def embedded(points: Float[Array, "... n+m"], angles: tuple[int, ...]) -> Float[Array, "... d"]:
+    """The points with each angle's sine in its place, and the cosines last."""
+    if not angles:
+        return points
+    turned = points[..., np.array(angles)]
+    return jnp.concatenate(
+        [points.at[..., np.array(angles)].set(jnp.sin(turned)), jnp.cos(turned)], -1
+    )
+
+
 def _features(model: SmoothModel, points: Array) -> tuple[Array, Array]:
-    z = (points.reshape(-1, points.shape[-1]) - model.shift) * model.scale
+    z = (embedded(points.reshape(-1, points.shape[-1]), model.angles) - model.shift) * model.scale
     return z, kernel(z, model.centres, -model.relevance)
+
+
+def change(model: SmoothModel, points: Float[Array, "... n+m"]) -> Float[Array, "... n"]:
+    """x' − x."""
+    z, bumps = _features(model, points)
+    rows = model.trend[0] + matmul(z, model.trend[1:]) + matmul(bumps, model.weights)
+    return rows.reshape(*points.shape[:-1], rows.shape[-1])
 
 
 @jax.jit
 def _mean(model: SmoothModel, points: Array) -> Array:
-    z, bumps = _features(model, points)
-    change = model.trend[0] + matmul(z, model.trend[1:]) + matmul(bumps, model.weights)
-    n = change.shape[-1]
-    return points[..., :n] + change.reshape(*points.shape[:-1], n)
+    return points[..., : model.noise.shape[-1]] + change(model, points)
 
 
 @jax.jit
@@ -107,21 +140,52 @@ def _linearize(model: SmoothModel, points: Array) -> LinearGaussian:
     pull = matmul(by_ab, moments).reshape(-1, n, d)
     pull += 2 * matmul(by_aa, model.weights)[..., None] * z[:, None]
     K = (model.trend[1:].T + pull * jnp.exp(2 * model.relevance)) * model.scale
-    K = (K + jnp.eye(n, d, dtype=K.dtype)).reshape(*points.shape[:-1], n, d)
+    K = K.reshape(*points.shape[:-1], n, d)
+    if model.angles:
+        spread = jnp.broadcast_to(points[..., None, :], (*K.shape[:-1], points.shape[-1]))
+        K = jax.vjp(lambda points: embedded(points, model.angles), spread)[1](K)[0]
+    K += jnp.eye(*K.shape[-2:], dtype=K.dtype)
     return LinearGaussian(K, _mean(model, points) - matvec(K, points), model.noise).checked()
 
 
-@jax.jit
-def _uncertainty(model: SmoothModel, points: Array) -> Array:
+def _whitened(model: SmoothModel, points: Array) -> tuple[Array, Array, Array]:
+    """The features whose coefficients have independent errors, and the variance beyond them."""
     z, bumps = _features(model, points)
     variance = model.variance
     affine, features = matmul(with_one(z), variance.to_trend), matmul(bumps, variance.basis)
     aa = geometry(z, z[:1], -model.relevance)[1]
-    beyond_inducing = jnp.maximum(
-        covariance(aa, aa, aa) - jnp.sum(features**2, axis=-1, keepdims=True), 0
-    )
-    features -= matmul(affine, variance.trend_of_features)
-    variances = matmul(features**2, 1 / (variance.eigenvalues[:, None] + variance.ridges))
-    variances += jnp.sum(affine**2, axis=-1, keepdims=True) + beyond_inducing / variance.ridges
+    beyond = jnp.maximum(covariance(aa, aa, aa) - jnp.sum(features**2, axis=-1, keepdims=True), 0)
+    return affine, features - matmul(affine, variance.trend_of_features), beyond
+
+
+def _variances(variance: PosteriorVariance, affine: Array, features: Array) -> Array:
+    """Of each independent output, in units of its noise."""
+    of_weights = matmul(features**2, 1 / (variance.eigenvalues[:, None] + variance.ridges))
+    return of_weights + jnp.sum(affine**2, axis=-1, keepdims=True)
+
+
+def posterior_cov(model: SmoothModel, points: Array, widened: bool = False) -> Array:
+    """The covariance of the mean if the kernel and its tuning are right, unless `widened`."""
+    variance, (affine, features, beyond) = model.variance, _whitened(model, points)
+    variances = _variances(variance, affine, features) + beyond / variance.ridges
+    if widened:
+        variances *= _NEAR_WIDENING + _FAR_WIDENING * variances / (1 + variances)
     cov = gram(variance.unmixing.T * sqrt_or_zero(variances)[:, None])
     return cov.reshape(*points.shape[:-1], *cov.shape[1:])
+
+
+@jax.jit
+def _uncertainty(model: SmoothModel, points: Array) -> Array:
+    return posterior_cov(model, points, widened=True) + jnp.diag(model.variance.misfit)
+
+
+def slope_variances(
+    model: SmoothModel, points: Float[Array, "T n+m"], directions: Float[Array, "T k n+m"]
+) -> Float[Array, "T n k"]:
+    """The variance of the error in the mean's derivative along each direction."""
+
+    def along(direction: Array) -> Array:
+        affine, features, _ = jax.jvp(partial(_whitened, model), (points,), (direction,))[1]
+        return matmul(_variances(model.variance, affine, features), model.variance.unmixing**2)
+
+    return _SLOPE_WIDENING * jax.vmap(along, 1, 2)(directions)

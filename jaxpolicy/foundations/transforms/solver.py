@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxpolicy.foundations.transforms.lanes import lane_count
 from jaxpolicy.foundations.transforms.primitive import BatchedPrimitive
@@ -61,6 +61,15 @@ def one_by_one(
 
     primitive = BatchedPrimitive(name, run, outputs, differentiate, shared=True)
     return call
+
+
+@jax.custom_jvp
+def with_value(value: Array, like: Array) -> Array:
+    """`value`, with the derivatives of `like`, which is not computed unless they are."""
+    return value
+
+
+with_value.defjvp(lambda primals, tangents: (with_value(*primals), tangents[1]))
 
 
 def _if_answered(result: Any, tangents: Any) -> Any:

@@ -10,10 +10,11 @@ from jax import lax
 from support import assert_close
 
 import jaxpolicy as jp
-from jaxpolicy.fitting.rollouts import feedback, fits, pooling, steps
-from jaxpolicy.fitting.smooth import fit as smooth
+from jaxpolicy.fitting.rollouts import arguments, dynamics, feedback, policy, pooling, steps
+from jaxpolicy.fitting.smooth import estimate, glitches, prediction_error, readings, regression
 
 STEP = 1e-6
+SMOOTH = estimate, glitches, prediction_error, readings, regression
 
 
 def random_rollouts(rng, count, horizon, n, m):
@@ -36,15 +37,16 @@ def _(size, batched, tree):
     return first, jax.tree.map(lambda _: False, first)
 
 
-def at_the_first_tuning(monkeypatch, function, arguments):
-    """Map over the arguments, with all that the fits hold fixed taken from the first of them."""
+def at_the_first_tuning(monkeypatch, function, lanes):
+    """Map over the lanes, with all that the fits hold fixed taken from the first of them."""
     frozen = types.SimpleNamespace(**{**vars(lax), "stop_gradient": first_lane})
-    for module in (feedback, fits, pooling, smooth, steps):
+    for module in (arguments, dynamics, feedback, pooling, steps, *SMOOTH):
         monkeypatch.setattr(module, "lax", frozen)
-    monkeypatch.setattr(smooth, "_fit_smooth", smooth._solve)
-    for name in ("_fit_dynamics", "_fit_policy"):
-        monkeypatch.setattr(fits, name, getattr(fits, name).__wrapped__)
-    return jax.jit(jax.vmap(function))(*arguments)
+    monkeypatch.setattr(dynamics, "fit_transitions", estimate._solve)
+    monkeypatch.setattr(prediction_error, "regress", regression.regress.__wrapped__)
+    for module, name in ((dynamics, "_fit_dynamics"), (policy, "_fit_policy")):
+        monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
+    return jax.jit(jax.vmap(function))(*lanes)
 
 
 @pytest.mark.parametrize("fit", [jp.fit_dynamics, jp.fit_policy])
@@ -78,7 +80,7 @@ def test_the_smooth_model_against_ridge_regression(x64, rng, rows):
     value, slope, model = jax.jvp(predicted, (x_next,), (direction,), has_aux=True)
     # At fixed tuning each independent output is a ridge fit, and so is linear in the targets.
     z, variance = (np.hstack([x, u]) - model.shift) * model.scale, model.variance
-    bumps = smooth.kernel(z, model.centres, -model.relevance) @ variance.basis
+    bumps = regression.kernel(z, model.centres, -model.relevance) @ variance.basis
     design = np.hstack([np.ones((rows, 1)), z, bumps])
 
     def ridge_fit(changes):

@@ -1,0 +1,179 @@
+"""The system behind a few rollouts, at every time step."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float
+
+from jaxpolicy.fitting.ridge import ridge_gain
+from jaxpolicy.fitting.rollouts.arguments import checked_rollouts, in_units, safe_unit, time_first
+from jaxpolicy.fitting.rollouts.exploration import Exploration
+from jaxpolicy.fitting.rollouts.pooling import about_step_means
+from jaxpolicy.fitting.rollouts.steps import Blend, Guide, RolloutFitInfo, fit_steps, pooled_noise
+from jaxpolicy.fitting.smooth.estimate import Found, SmoothInfo, default_centres, fit_transitions
+from jaxpolicy.fitting.smooth.hidden import Diagnosed, Hidden
+from jaxpolicy.fitting.smooth.model import SmoothModel, embedded, posterior_cov, slope_variances
+from jaxpolicy.fitting.smooth.readings import Transitions, touched, wrapped
+from jaxpolicy.foundations.checks import as_array, checked_angles, require_shape
+from jaxpolicy.foundations.numerics.products import diagonal, inner, matmul, reciprocal_or_zero
+from jaxpolicy.foundations.transforms.lanes import select
+from jaxpolicy.vocabulary.gaussian import LinearGaussian
+from jaxpolicy.vocabulary.status import Status
+
+# Sensor noise makes the priors at most this much stronger. More needs more rollouts to show a switch.
+_GREATEST_STRENGTH = 100
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class DynamicsInfo(Diagnosed, RolloutFitInfo):
+    """How `fit_dynamics` went: a `RolloutFitInfo`, and what it found behind the sensors.
+
+    Attributes:
+        K_error: `[T, n, n+m]`, the standard error of each entry of [A, B].
+        sensor_cov: `[n, n]`, the covariance of the sensor's noise. It is diagonal, and 0 if the
+            rollouts show none.
+        states: `[N, T+1, n]`, the estimates of the true states. Padding is 0.
+        hidden: What the state lacks, if the status is `HIDDEN_STATE`.
+    """
+
+    K_error: Float[Array, "T n n+m"]
+    sensor_cov: Float[Array, "n n"]
+    states: Float[Array, "N T+1 n"]
+    hidden: Hidden
+
+
+def fit_dynamics(
+    states: ArrayLike,
+    actions: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    observed: ArrayLike | None = None,
+    angles: Any = (),
+) -> tuple[LinearGaussian, DynamicsInfo]:
+    """Fit xₜ₊₁ ~ N(Kₜ (xₜ, uₜ) + kₜ, covₜ) to readings yₜ ~ N(xₜ, R), with nothing to tune.
+
+    Each step is `fit_with_prior` on the tangent of `fit_smooth`'s model of all the transitions, from
+    the estimated state to the next reading. Errors on left-out samples set each prior's count, and
+    give `cov`, which leaves out the sensor's noise. Derivatives hold the tuning fixed.
+
+    Args:
+        states: `[N, T+1, n]`, as measured. Glitches are found and left out.
+        actions: `[N, T, m]`.
+        mask: `[N, T]`, true where a step happened. The rest may hold NaN.
+        observed: `[N, T+1, n]`, true where there is a reading. The rest may hold NaN.
+        angles: The coordinates in which the dynamics are periodic, in radians. They may wrap. The
+            result is for the unwrapped angles of `info.states`.
+
+    Returns:
+        Dynamics with `K[T, n, n+m]`, and a `DynamicsInfo` with one status per step.
+    """
+    xs, us, present = checked_rollouts(states, actions, mask)
+    seen = None if observed is None else as_array(observed) != 0
+    if seen is not None:
+        require_shape("observed", seen, xs.shape, "It has one entry per reading in `states`.")
+    return _fit_dynamics(xs, us, present, seen, checked_angles(angles, xs.shape[-1]))
+
+
+@partial(jax.jit, static_argnums=4)
+def _fit_dynamics(
+    states: Array, actions: Array, mask: Array, observed: Array | None, angles: tuple[int, ...]
+) -> tuple[LinearGaussian, DynamicsInfo]:
+    states = states if observed is None else jnp.where(observed, states, 0)
+    x_unit, u_unit = safe_unit(states[:, :-1], mask), safe_unit(actions, mask)
+    x_unit = x_unit.at[jnp.array(angles, int)].set(1)
+    given = Transitions(states[:, :-1] / x_unit, actions / u_unit, states[:, 1:] / x_unit, mask)
+    centres = default_centres(states, actions)
+    found, smooth = fit_transitions((given, observed), centres=centres, angles=angles)
+    turns = _turns(found.smoothed, mask, angles)
+    found = found._replace(smoothed=found.smoothed + turns, estimates=found.estimates + turns)
+    fit, info, K_error = _fit_each_step(found, smooth, select(mask, given.u, 0), mask)
+
+    units = jnp.concatenate([x_unit, u_unit])
+    fit, info = in_units(fit, info, units, x_unit)
+    sensor_cov = smooth.sensor_cov * x_unit * x_unit[:, None]
+    states = select(touched(mask), found.smoothed * x_unit, 0)
+    rest = select(
+        info.answered.all(), (K_error * x_unit[:, None] / units, sensor_cov, states), jnp.nan
+    )
+    return fit, DynamicsInfo(*vars(info).values(), *rest, smooth.hidden)
+
+
+def _fit_each_step(
+    found: Found, smooth: SmoothInfo, actions: Array, mask: Array
+) -> tuple[LinearGaussian, RolloutFitInfo, Float[Array, "T n n+m"]]:
+    """The fit from each estimate to the next reading, its info, and the standard errors of K."""
+    model, noisy, n = found.model, smooth.sensor_cov.any(), len(smooth.sensor_cov)
+    x, true = found.estimates[:, :-1], found.smoothed
+    x_next = jnp.where(noisy, model.mean(x, actions) + found.innovations, found.estimates[:, 1:])
+    parts = (
+        x,
+        actions,
+        x_next,
+        true[:, :-1],
+        jnp.diff(true, axis=1),
+        found.left_out,
+        smooth.residuals,
+    )
+    valid, present, (x, u, x_next, true, changes, left_out, of_moves) = time_first(parts, mask)
+
+    inputs, counts = jnp.concatenate([x, u], axis=-1), present.sum(1).astype(x.dtype)[:, None, None]
+    mean, deviations = about_step_means(inputs, present)
+    K = select(present, model.linearize(true, u).K, 0).sum(1) * reciprocal_or_zero(counts)
+    centre, bends = about_step_means(model.mean(x, u), present)
+    # A new rollout also meets the curvature, at its distance from the mean of the others.
+    bends = (bends - inner(deviations, K)) * counts * reciprocal_or_zero(counts - 1)
+    # One step's readings are mostly sensor noise, which the guide has averaged over many steps.
+    share = lax.stop_gradient(diagonal(found.share).min()).clip(1 / _GREATEST_STRENGTH, 1)
+    one_fold, strength = jnp.zeros(len(mask), int), jnp.where(noisy, 1 / share, 1)
+    guide = Guide(K, centre, left_out[:, :, None], one_fold, present, bends, strength)
+    fit, info, blend = fit_steps(inputs, x_next, present, guide, valid & smooth.answered)
+
+    curved = matmul(bends.mT, deviations)
+    K_error = _standard_errors(*lax.stop_gradient((model, mean, blend, fit.cov, curved)))
+    exploration = Exploration.of(
+        *lax.stop_gradient((embedded(true, model.angles), inputs, present)), n
+    )
+    K_error = exploration.widened(K_error, lax.stop_gradient(fit.cov))
+    known = exploration.determines(fit.K, K_error, about_step_means(changes, present)[1])
+    status = jnp.where(info.ok & ~known, int(Status.UNEXPLORED), info.status)
+    status = jnp.where(info.ok & smooth.hidden.found, int(Status.HIDDEN_STATE), status)
+
+    # So far `cov` is that of the next reading. Keep the part of each error that the move made.
+    of_moves += bends + inner(blend.errors - left_out - bends, found.share)
+    behind = pooled_noise(of_moves, present) + found.unexplained
+    behind += posterior_cov(model, mean, widened=True)
+    fit = replace(fit, cov=jnp.where(noisy & valid, behind, fit.cov))
+    return fit, replace(info, status=status), K_error
+
+
+def _turns(
+    states: Float[Array, "N T+1 n"], mask: Bool[Array, "N T"], angles: tuple[int, ...]
+) -> Array:
+    """The whole turns that make each angle continuous, and start near the first rollout's."""
+    if not angles:
+        return jnp.zeros_like(states)
+    states, there = lax.stop_gradient(states), touched(mask)
+    first = jnp.argmax(there, axis=1, keepdims=True)
+    latest = jnp.maximum(lax.cummax(jnp.where(there, jnp.arange(there.shape[1]), 0), axis=1), first)
+    states = jnp.take_along_axis(states, latest[..., None], axis=1)
+    reference = jnp.broadcast_to(states[jnp.argmax(there.any(1)), 0], states[:, :1].shape)
+    changes = jnp.diff(states, axis=1, prepend=reference)
+    return jnp.cumsum(wrapped(changes, angles) - changes, axis=1)
+
+
+def _standard_errors(
+    model: SmoothModel, mean: Array, blend: Blend, noise: Array, curved: Array
+) -> Float[Array, "T n n+m"]:
+    """K = (K_guide S₀ + Sux) (S + S₀)⁻¹. The guide errs, and Sux holds noise and curvature."""
+    total = blend.scatter + blend.imagined
+    inverse = ridge_gain(total, jnp.eye(total.shape[-1], dtype=total.dtype), 0.0)
+    of_guide = slope_variances(model, mean, matmul(inverse, blend.imagined))
+    leverage = jnp.sum(matmul(inverse, blend.scatter) * inverse, axis=-1).clip(0)
+    of_noise = diagonal(noise)[..., None] * leverage[:, None]
+    return jnp.sqrt(of_guide + of_noise + matmul(curved, inverse) ** 2)

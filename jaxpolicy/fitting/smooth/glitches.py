@@ -1,0 +1,95 @@
+"""Finding wild readings without a model, which would bend to fit them."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from jaxpolicy.fitting.smooth.readings import Readings, shifted, wrapped
+from jaxpolicy.foundations.numerics.products import epsilon
+from jaxpolicy.foundations.transforms.lanes import select
+
+# A reading is wild unless it lies on two of the lines through these pairs of neighbours. A corner or
+# a step does, and so does a sound reading beside a wild one.
+_PAIRS = ((-1, 1), (-2, 2), (-2, 1), (-1, 2), (-2, -1), (1, 2), (-3, -2), (2, 3))
+# It must miss by this many times the usual miss of the first line, which is six deviations. Less
+# drops real peaks; more lets the first model bend to a glitch.
+_WILD = 7.5
+# Beside a gap or an end, the lines miss this many times as much.
+_EXTRAPOLATION = 3
+# It must also miss by this many times as much as most readings around it.
+_LOCALLY_WILD = 5
+# The steps or rows on each side that count as around a reading. More costs more.
+_REACH = 5
+# The motion that rows share is the median of this many. More is smoother, but slow to sort.
+_VOTING_ROWS = 15
+
+
+def cleaned(readings: Readings, angles: tuple[int, ...]) -> Readings:
+    """Set wild readings aside, and interpolate between the good ones wherever nothing is seen."""
+
+    # Without the motion that the rows share, straight lines pass closer to the sound readings.
+    y = lax.stop_gradient(readings.y)
+    rounding = epsilon(y) * jnp.abs(y)
+    if len(y) > 2:
+        changes = wrapped(jnp.diff(jnp.where(readings.seen, y, jnp.nan), axis=1), angles)
+        shared = jnp.nanmedian(select(readings.moved, changes, jnp.nan)[:_VOTING_ROWS], axis=0)
+        y -= jnp.pad(jnp.cumsum(jnp.nan_to_num(shared), axis=0), ((1, 0), (0, 0)))
+
+    def set_aside(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        seen, _ = carry
+        wild = _wild(Readings(y, seen, readings.moved), rounding, angles)
+        return seen & ~wild, wild.any()
+
+    # A huge glitch hides smaller ones until it is gone.
+    seen = lax.while_loop(lambda carry: carry[1], set_aside, (readings.seen, jnp.bool(True)))[0]
+    return readings._replace(y=_filled(readings.y, seen, angles), seen=seen)
+
+
+def _filled(y: Array, seen: Array, angles: tuple[int, ...]) -> Array:
+    steps, y = jnp.arange(y.shape[1])[:, None], jnp.where(seen, y, 0)
+    before = lax.cummax(jnp.where(seen, steps, -1), axis=1)
+    after = lax.cummin(jnp.where(seen, steps, len(steps)), axis=1, reverse=True)
+    before, after = (
+        jnp.where(before < 0, after, before),
+        jnp.where(after == len(steps), before, after),
+    )
+    low, high = (jnp.take_along_axis(y, index, 1, mode="clip") for index in (before, after))
+    share = ((steps - before) / (after - before).clip(1)).astype(y.dtype)
+    return jnp.where(seen, y, low + share * wrapped(high - low, angles))
+
+
+def _wild(readings: Readings, rounding: Array, angles: tuple[int, ...]) -> Bool[Array, "L T+1 n"]:
+    y = jnp.where(readings.seen, readings.y, jnp.nan)
+    chain = jnp.cumsum(readings.starts, axis=1)
+
+    def at(values: Array, offset: int) -> Array:
+        return shifted(values, chain, -offset, jnp.nan)
+
+    gaps = {offset: wrapped(at(y, offset) - y, angles) for offset in set(sum(_PAIRS, ()))}
+    misses = [jnp.abs(b * gaps[a] - a * gaps[b]) / (b - a) for a, b in _PAIRS]
+    least = second = jnp.full_like(y, jnp.inf)
+    for one in misses:
+        least, second = jnp.fmin(least, one), jnp.fmin(second, jnp.maximum(least, one))
+    miss = jnp.where(second < jnp.inf, second, jnp.where(least < jnp.inf, least, jnp.nan))
+    usual = jnp.fmax(jnp.nanmean(misses[0], (0, 1)), rounding)
+    usual *= jnp.where(jnp.isnan(misses[0]), _EXTRAPOLATION, 1)
+    return (miss > _WILD * usual) & stands_alone(miss, _LOCALLY_WILD)
+
+
+def stands_alone(sizes: Float[Array, "L T+1 n"], factor: float) -> Bool[Array, "L T+1 n"]:
+    """Which are `factor` times most in their row nearby, and most at their step. NaN has no say.
+
+    What a stretch of a rollout does is real, and so is what other rollouts do at the same step.
+    """
+
+    def beyond_most(others: list[Array]) -> Array:
+        votes = [
+            (sizes > factor * other).astype(int) - (sizes <= factor * other) for other in others
+        ]
+        return sum(votes) >= 0
+
+    offsets = [offset for offset in range(-_REACH, _REACH + 1) if offset]
+    row = jnp.zeros(sizes.shape[:2], int)
+    nearby = [shifted(sizes, row, offset, jnp.nan) for offset in offsets]
+    beside = [jnp.roll(sizes, offset, 0) for offset in range(1, min(len(sizes), 2 * _REACH))]
+    return beyond_most(nearby) & beyond_most(beside)
