@@ -17,6 +17,7 @@ from jaxpolicy.fitting.linear.affine import (
 )
 from jaxpolicy.fitting.linear.moments import Moments, moments
 from jaxpolicy.fitting.mixture import Mixture, MixtureInfo, fit_mixture
+from jaxpolicy.fitting.rollouts.alignment import AlignInfo, align
 from jaxpolicy.fitting.rollouts.dynamics import DynamicsInfo, fit_dynamics
 from jaxpolicy.fitting.rollouts.history import with_history
 from jaxpolicy.fitting.rollouts.policy import fit_policy
@@ -26,12 +27,14 @@ from jaxpolicy.fitting.smooth.fit import fit_smooth
 from jaxpolicy.fitting.smooth.hidden import Hidden
 from jaxpolicy.fitting.smooth.model import SmoothModel
 from jaxpolicy.learning.guided_search import GuidedInfo, GuidedState, guided_search
+from jaxpolicy.learning.inverse_lqr import InverseInfo, fit_lqr
 from jaxpolicy.learning.sample_lqg import Learner, LearnerInfo, LearnerState, sample_lqg
 from jaxpolicy.vocabulary.cost import QuadraticCost
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, linear_dynamics
 from jaxpolicy.vocabulary.status import Info, Status, StatusError
 
 __all__ = [
+    "AlignInfo",
     "DynamicsInfo",
     "FilterInfo",
     "FitInfo",
@@ -41,6 +44,7 @@ __all__ = [
     "Hidden",
     "ILQRInfo",
     "Info",
+    "InverseInfo",
     "KLStepInfo",
     "LQRInfo",
     "Learner",
@@ -58,9 +62,11 @@ __all__ = [
     "Status",
     "StatusError",
     "SteadyInfo",
+    "align",
     "expected_cost",
     "fit_affine",
     "fit_dynamics",
+    "fit_lqr",
     "fit_mixture",
     "fit_moments",
     "fit_policy",

@@ -25,7 +25,8 @@ from jaxpolicy.foundations.transforms.lanes import select
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 from jaxpolicy.vocabulary.status import Status
 
-# Sensor noise makes the priors at most this much stronger. More needs more rollouts to show a switch.
+# Sensor noise makes the priors at most this much stronger. More needs more rollouts to show a
+# switch.
 _GREATEST_STRENGTH = 100
 
 
@@ -58,9 +59,9 @@ def fit_dynamics(
 ) -> tuple[LinearGaussian, DynamicsInfo]:
     """Fit xₜ₊₁ ~ N(Kₜ (xₜ, uₜ) + kₜ, covₜ) to readings yₜ ~ N(xₜ, R), with nothing to tune.
 
-    Each step is `fit_with_prior` on the tangent of `fit_smooth`'s model of all the transitions, from
-    the estimated state to the next reading. Errors on left-out samples set each prior's count, and
-    give `cov`, which leaves out the sensor's noise. Derivatives hold the tuning fixed.
+    Each step is `fit_with_prior` on the tangent of `fit_smooth`'s model of all the transitions,
+    from the estimated state to the next reading. Errors on left-out samples set each prior's count,
+    and give `cov`, which leaves out the sensor's noise. Derivatives hold the tuning fixed.
 
     Args:
         states: `[N, T+1, n]`, as measured. Glitches are found and left out.
@@ -131,7 +132,7 @@ def _fit_each_step(
     # One step's readings are mostly sensor noise, which the guide has averaged over many steps.
     share = lax.stop_gradient(diagonal(found.share).min()).clip(1 / _GREATEST_STRENGTH, 1)
     one_fold, strength = jnp.zeros(len(mask), int), jnp.where(noisy, 1 / share, 1)
-    guide = Guide(K, centre, left_out[:, :, None], one_fold, present, bends, strength)
+    guide = Guide(K, centre, (left_out + bends)[:, :, None], one_fold, present, bends, strength)
     fit, info, blend = fit_steps(inputs, x_next, present, guide, valid & smooth.answered)
 
     curved = matmul(bends.mT, deviations)

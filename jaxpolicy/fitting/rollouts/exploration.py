@@ -11,7 +11,13 @@ from jaxpolicy.fitting.ridge import ridge_whitener
 from jaxpolicy.fitting.rollouts.pooling import about_step_means, decay_for, pooled_mean, smoothed
 from jaxpolicy.fitting.smooth.gaussian_process import kernel
 from jaxpolicy.fitting.smooth.model import with_one
-from jaxpolicy.fitting.smooth.regression import Rows, at_most, spread_points, standardised
+from jaxpolicy.fitting.smooth.regression import (
+    Rows,
+    at_most,
+    neighbours,
+    spread_points,
+    standardised,
+)
 from jaxpolicy.foundations.numerics.factorisations import conditional_variances
 from jaxpolicy.foundations.numerics.products import (
     diagonal,
@@ -91,8 +97,8 @@ def _unexplained(
 ) -> Float[Array, " m"]:
     """The variance of each action that no smooth function of the state, nor another action, explains.
 
-    Only that part tells its effect from the state's. The smooth model's own posterior cannot say so:
-    its tuning settles on the simplest explanation, and is then sure of it.
+    Only that part tells its effect from the state's. The smooth model's own posterior cannot say
+    so: its tuning settles on the simplest explanation, and is then sure of it.
     """
     rows = Rows(*(a.swapaxes(0, 1).reshape(present.size, *a.shape[2:]) for a in (x, u, u, present)))
     z, u, _, mask, *_ = at_most(_ROWS, standardised(rows)[0])
@@ -104,6 +110,8 @@ def _unexplained(
     left = select(mask, u - u[jnp.argmax(mask)], 0)
     for _ in range(2):
         left -= matmul(basis, matmul(basis.T, left))
-    cov = gram(left.T) / (mask.sum() - jnp.sum(basis**2)).clip(1)
-    inverse = jnp.sum(ridge_whitener(cov, _RIDGE * diagonal(cov)) ** 2, axis=0)
-    return reciprocal_or_zero(inverse)
+    # What this fit cannot follow is the same for neighbouring states, and exploration is not.
+    rows, nearest = neighbours(z, mask)
+    apart = gram((left[rows] - left[nearest]).T) / (2 * len(rows))
+    cov = apart * mask.sum() / (mask.sum() - jnp.sum(basis**2)).clip(1)
+    return reciprocal_or_zero(jnp.sum(ridge_whitener(cov, _RIDGE * diagonal(cov)) ** 2, axis=0))

@@ -78,7 +78,7 @@ class Guide(NamedTuple):
     errors: Float[Array, "T N folds m"]
     fold: Int[Array, " N"]  # which of the fits left each rollout out
     judged: Bool[Array, "T N"]  # which samples have such an error
-    bends: Float[Array, "T N m"] | float = 0.0  # errors of K that are known to be curvature
+    bends: Float[Array, "T N m"] | None = None  # the part of the errors that is curvature
     strength: Array | float = 1.0  # multiplies the counts to choose among
 
 
@@ -119,18 +119,24 @@ def fit_steps(
     def own_fold(errors: Array) -> Array:
         return select(judged, errors.reshape(by_fold.shape)[:, jnp.arange(len(fold)), fold], 0)
 
-    def errors_at(count: Array, by_fold: Array = by_fold) -> Array:
+    def errors_at(count: Array, by_fold: Array) -> Array:
         """The error of each sample, had neither the guide nor its step's fit seen it."""
         return own_fold(_leave_one_out(design, by_fold.reshape(*present.shape, -1), count))
 
     guide_noise = pooled_noise(own_fold(by_fold), judged)
     weighing = ridge_whitener(guide_noise, _WIDENING * diagonal(guide_noise))
     grid = strength * jnp.array(_COUNTS, inputs.dtype)
-    scores = lax.map(lambda count: (inner(errors_at(count), weighing) ** 2).sum((1, 2)), grid)
-    weights = model_weights(scores.T, judges * m**0.5, _NEARBY_ERRORS * m**0.5)
-    count = jnp.exp(matvec(weights, jnp.log(grid)))
-    # Curvature has no say in the count: a step's own fit would take it for the actions' effect.
-    errors = errors_at(count[:, None], by_fold + jnp.expand_dims(jnp.atleast_1d(bends), -2))
+
+    def best_count(by_fold: Array) -> Array:
+        scores = lax.map(lambda c: (inner(errors_at(c, by_fold), weighing) ** 2).sum((1, 2)), grid)
+        weights = model_weights(scores.T, judges * m**0.5, _NEARBY_ERRORS * m**0.5)
+        return jnp.exp(matvec(weights, jnp.log(grid)))
+
+    if bends is None:
+        count = best_count(by_fold)
+    else:  # following the curvature is no reason to weaken a prior: it would pass for B
+        count = lax.map(best_count, jnp.stack([by_fold, by_fold - bends[:, :, None]])).max(0)
+    errors = errors_at(count[:, None], by_fold)
 
     tangent = LinearGaussian(K, centre - matvec(K, mean), jnp.zeros((m, m), K.dtype))
     prior = Moments.from_policy(tangent, Gaussian(mean, spread), count)

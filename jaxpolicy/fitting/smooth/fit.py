@@ -42,8 +42,9 @@ def fit_smooth(
     linear in the number of transitions. Derivatives hold those choices, the inducing points zₚ and
     the uncertainty fixed.
 
-    Where each transition starts from the last one's `x_next`, they are also tested for sensor noise,
-    glitches and a hidden state. Noise is seen through by the prediction-error method (Ljung, 1999).
+    Where each transition starts from the last one's `x_next`, they are also tested for sensor
+    noise, glitches and a hidden state. Noise is seen through by the prediction-error method (Ljung,
+    1999).
 
     Args:
         x: States, `[..., n]`. The leading axes list transitions, as in `states[:, :-1]`.

@@ -8,8 +8,8 @@ from jaxpolicy.fitting.smooth.readings import Readings, shifted, wrapped
 from jaxpolicy.foundations.numerics.products import epsilon
 from jaxpolicy.foundations.transforms.lanes import select
 
-# A reading is wild unless it lies on two of the lines through these pairs of neighbours. A corner or
-# a step does, and so does a sound reading beside a wild one.
+# A reading is wild unless it lies on two of the lines through these pairs of neighbours. A corner
+# or a step does, and so does a sound reading beside a wild one.
 _PAIRS = ((-1, 1), (-2, 2), (-2, 1), (-1, 2), (-2, -1), (1, 2), (-3, -2), (2, 3))
 # It must miss by this many times the usual miss of the first line, which is six deviations. Less
 # drops real peaks; more lets the first model bend to a glitch.

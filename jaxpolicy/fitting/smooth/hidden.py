@@ -1,6 +1,7 @@
 """Whether a log lacks part of the state, and which part.
 
-If x is the whole state, nothing from other steps predicts a fit's errors (Ljung, 1999, section 16.6).
+If x is the whole state, nothing from other steps predicts a fit's errors (Ljung, 1999, section
+16.6).
 A long log shows some correlation for any model, so each test also asks that the effect be large.
 """
 
@@ -26,7 +27,8 @@ from jaxpolicy.vocabulary.status import Info, Status
 
 # Actions up to this many steps back are tried. More finds longer delays, at a quadratic cost.
 LONGEST_DELAY = 12
-# The χ² beyond its mean that an effect needs. Less passes chance for one; more misses it in short logs.
+# The χ² beyond its mean that an effect needs. Less passes chance for one; more misses it in short
+# logs.
 _EVIDENCE = 30
 # An earlier action must act this strongly beside the current one, and explain this share of the
 # errors. Less flags lags that hardly matter; more passes gains that are further off.
@@ -36,6 +38,8 @@ _LAG_STRENGTH, _LAG_SHARE = 0.3, 0.03
 _ERROR_SHARE, _CHANGE_SHARE = 0.3, 0.1
 # The next action must explain this share. Less takes a controller's own filter for a late log.
 _LEAD_SHARE = 0.5
+# An error counts for at most this many times the mean one. More lets a few impacts decide.
+_GREATEST_ERROR = 3
 # On correlations, so that a coordinate which repeats another explains nothing more.
 _RIDGE = 1e-4
 # An angle that wraps jumps by one of these, in radians or degrees, to within this share.
@@ -105,6 +109,9 @@ def hidden_state(moves: Moves, wraps: Bool[Array, " n"], rounding: Float[Array, 
     x, u, changes, errors, moved = moves
     n, m, count = errors.shape[-1], u.shape[-1], moved.sum().clip(1)
     x, u = _standardised(x, moved), _standardised(u, moved)
+    # What a state lacks shows throughout, while a model's own error is mostly in a few places.
+    most = _GREATEST_ERROR * jnp.abs(errors).sum((0, 1)) / count
+    errors = errors.clip(-most, most)
     # Feedback ties the next action to this error, but only through the next state.
     unexpected = _standardised(_left_by(x, u), moved)
     chain = jnp.cumsum(~moved, axis=1) * 2 + moved

@@ -17,8 +17,9 @@ from jaxpolicy.foundations.numerics.products import gram, matmul, matvec, sqrt_o
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
 # A posterior takes its tuning for certain, which matters more the further it reaches from the data.
-# So a variance is multiplied by the first of these, and by up to the second more once it exceeds the
-# noise's. A slope's is multiplied by the third. Less covers too few errors; more hides real ones.
+# So a variance is multiplied by the first of these, and by up to the second more once it exceeds
+# the noise's. A slope's is multiplied by the third. Less covers too few errors; more hides real
+# ones.
 _NEAR_WIDENING, _FAR_WIDENING, _SLOPE_WIDENING = 1.5, 8, 2.5
 
 

@@ -1,8 +1,8 @@
 """Fitting the smooth model behind noisy sensors, by the prediction-error method (Ljung, 1999).
 
 A regression on the readings shrinks the dynamics, because its inputs share noise with its targets.
-The Kalman filter's estimates do not: their errors are independent of all that has been read. So each
-round takes the features at those estimates, and finds the coefficients that make the filter's
+The Kalman filter's estimates do not: their errors are independent of all that has been read. So
+each round takes the features at those estimates, and finds the coefficients that make the filter's
 innovations most likely. An error in f builds up in the innovations until the filter corrects it.
 The tuning treats that as one decay for every state, and conjugate gradients then make it exact.
 """

@@ -35,8 +35,8 @@ from jaxpolicy.foundations.transforms.lanes import select
 _TUNING_ROWS, TUNING_STEPS = 1500, 10
 # Rows with a memory are tuned on in runs. Longer ones lose less of it, but cover less ground.
 _TUNING_RUN = 30
-# The misfit is judged at this many rows. More finds a smaller one, at a linear cost.
-_MISFIT_ROWS = 512
+# This many rows are compared with their neighbours. More shows a smaller misfit, at a linear cost.
+_NEIGHBOURS = 512
 # A direction of the inputs this much narrower than the widest gets no linear trend. Less would fit
 # a trend to rounding.
 _TREND_CUTOFF = 1e-4
@@ -112,13 +112,10 @@ class Regression(NamedTuple):
         Noise shares none. What is shared is a part of the dynamics that the model cannot follow.
         """
         z, present = self.data.inputs * jnp.exp(-self.log_lengths), self.data.present > 0
-        rows, count = spread_points(present, min(_MISFIT_ROWS, len(z))), present.sum().clip(1)
-        distances = jnp.sum(z**2, axis=-1) - 2 * inner(z[rows], z)
-        distances = jnp.where(present & (jnp.arange(len(z)) != rows[:, None]), distances, jnp.inf)
-        nearest = jnp.where(distances == distances.min(-1, keepdims=True), jnp.arange(len(z)), 0)
+        (rows, nearest), count = neighbours(z, present), present.sum().clip(1)
         errors = lax.stop_gradient(errors) / self.unit
         chance = jnp.sum(errors**2, axis=0) / count / jnp.sqrt(count.clip(max=len(rows)))
-        shared = jnp.mean(errors[rows] * errors[nearest.max(-1)], axis=0)
+        shared = jnp.mean(errors[rows] * errors[nearest], axis=0)
         return (shared - chance.astype(shared.dtype)).clip(0) * self.unit**2
 
     def with_derivatives(self, rows: Rows) -> tuple[Coefficients, Float[Array, "N n"]]:
@@ -204,6 +201,14 @@ def standardised(rows: Rows) -> tuple[Rows, Array, Array]:
 def spread_points(mask: Bool[Array, " N"], count: int) -> Array:
     """Present rows in golden-ratio steps, which cover time and rollouts whatever their lengths."""
     return _spread_over(mask, (np.arange(count) * (math.sqrt(5) - 1) / 2 % 1).astype(np.float32))
+
+
+def neighbours(z: Float[Array, "N d"], mask: Bool[Array, " N"]) -> tuple[Array, Array]:
+    """Some of the present rows, and the nearest other one to each."""
+    rows, index = spread_points(mask, min(_NEIGHBOURS, len(z))), jnp.arange(len(z))
+    distances = jnp.sum(z**2, axis=-1) - 2 * inner(z[rows], z)
+    distances = jnp.where(mask & (index != rows[:, None]), distances, jnp.inf)
+    return rows, jnp.where(distances == distances.min(-1, keepdims=True), index, 0).max(-1)
 
 
 def _spread_over(
