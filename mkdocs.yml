@@ -18,6 +18,8 @@ nav:
   - Quick start: index.md
   - The fit, derived: derivation.md
   - Choosing a fit: fitting.md
+  - Real logs: logs.md
+  - Estimating the state: estimation.md
   - Choosing a solver: control.md
   - Learning from rollouts: learning.md
   - Large data: scale.md

@@ -219,6 +219,18 @@ def catalogue(horizon, count, n, m):
         ),
         "fit_dynamics": Case(us, lambda us: jp.fit_dynamics(xs, us)[0]),
         "fit_policy": Case(us, lambda us: jp.fit_policy(xs, us)[0]),
+        "with_history": Case(us, lambda us: jp.with_history(xs, 9 * us, past_states=1)),
+        "align": Case(us, lambda us: jp.align(xs, us)[0][:2]),
+        "fit_lqr": Case(A, lambda A: jp.fit_lqr(x[0], u[0], A, B)[0], reverse_mode=False),
+        "kalman_filter": Case(
+            dynamics.K, lambda K: jp.kalman_filter(replace(dynamics, K=K), policy[0], start)[0]
+        ),
+        "kalman_smoother": Case(
+            us[1],
+            lambda u: jp.kalman_smoother(dynamics, policy[0], start, xs[0, :, :1] * jnp.ones(m), u)[
+                0
+            ],
+        ),
         "fit_mixture": Case(
             x[:, 0],
             lambda x: jp.fit_mixture(key, x, u[:, 0], 3)[0].prior(x, u[:, 0], 1.0),

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scoring import GPS_ERRORS, dynamics_scores, ridge_errors, transitions
+from scoring import GPS_ERRORS, dynamics_scores, next_readings, ridge_errors, transitions
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 from tasks import TASKS
@@ -76,13 +76,16 @@ def fit_policy():
 def robot_log():
     log = np.load(SHARED / "data/robot/acrobot_tvlqr.npz")
     x, u, rows = log["states"], log["torques_commanded"][:, :-1], []
-    for fit, inputs, outputs in (
-        (jp.fit_policy, x[:, :-1], u),
-        (jp.fit_dynamics, transitions(x, u), x[:, 1:]),
+    dynamics, policy = jp.fit_dynamics(x[:7], u[:7]), jp.fit_policy(x[:7], u[:7])[0]
+    for fit, predicted, inputs, outputs in (
+        (jp.fit_policy, policy.mean(x[7:, :-1]), x[:, :-1], u),
+        (jp.fit_dynamics, next_readings(*dynamics, x[7:], u[7:]), transitions(x, u), x[:, 1:]),
     ):
         pooled, _ = jp.fit_affine(*(a[:7].reshape(-1, a.shape[-1]) for a in (inputs, outputs)))
-        models = fit(x[:7], u[:7])[0], pooled
-        errors = [np.sqrt(np.mean((model.mean(inputs[7:]) - outputs[7:]) ** 2)) for model in models]
+        errors = [
+            np.sqrt(np.mean((guess - outputs[7:]) ** 2))
+            for guess in (predicted, pooled.mean(inputs[7:]))
+        ]
         errors.append(ridge_errors(inputs[:7], outputs[:7], inputs[7:], outputs[7:]).min())
         rows.append([f"`{fit.__name__}`", *(f"{error:.3f}" for error in errors)])
     return [], table(["Fit", "Error", "One global fit", "Best ridge per step"], rows)

@@ -3,6 +3,8 @@
 import jax
 import numpy as np
 
+import jaxpolicy as jp
+
 # The model error of the original Guided Policy Search code (cbfinn/gps, commit 82fa6cc) on the
 # reference rollouts.
 GPS_ERRORS = {"pendulum": 0.0783, "cartpole": 0.0391, "arm2": 0.2805, "arm7": 0.0954}
@@ -35,3 +37,12 @@ def ridge_errors(x, u, x_test, u_test):
         for r in np.geomspace(1e-8, 1e2, 21)
     )
     return np.sqrt([np.mean(((x_test - x_mean) @ gain + u_mean - u_test) ** 2) for gain in gains])
+
+
+def next_readings(dynamics, info, readings, actions):
+    """Each later reading, predicted from a Kalman filter's estimate of the state before."""
+    first, n = info.states[:, 0], readings.shape[-1]
+    sensor = jp.LinearGaussian(np.eye(n), np.zeros(n), info.sensor_cov)
+    start = jp.Gaussian(first.mean(0), np.cov(first.T) + info.sensor_cov)
+    smoother = jax.vmap(lambda y, u: jp.kalman_smoother(dynamics, sensor, start, y, u)[1].filtered)
+    return dynamics.mean(transitions(smoother(readings, actions).mean, actions))

@@ -33,6 +33,10 @@ def test_cartpole_mpc(run):
     assert np.abs(states[-50:, 1] - np.pi).max() < 0.1 and np.abs(actions).max() == 10
 
 
+def test_noisy_log(run):
+    assert run("noisy_log") < 0.15
+
+
 def test_tune_cost(run):
     np.testing.assert_allclose(run("tune_cost"), [4.0, 0.3], rtol=0.01)
 

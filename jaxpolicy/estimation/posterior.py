@@ -93,7 +93,7 @@ def _from_roots(
     # An exact reading of what is known exactly adds nothing, but must not contradict it.
     terms = matvec(
         jnp.abs(factors.unit),
-        jnp.abs(record.readings) + matvec(jnp.abs(chain.C), jnp.abs(mean)) + factors.sizes,
+        jnp.abs(record.readings) + matvec(jnp.abs(system.C), jnp.abs(mean)) + factors.sizes,
     )
     agrees = jnp.abs(independent) <= ROUNDING * epsilon(terms) ** 0.75 * terms
     accurate &= (factors.pivots > 0) | ~system.seen | agrees

@@ -48,8 +48,8 @@ class InverseInfo(Info):
         ),
         Status.INVALID_INPUT: "x, u, A or B holds NaN or inf, or there are no samples.",
         Status.NOT_POSITIVE_DEFINITE: (
-            "no gain makes A + B K stable, or rounding would spoil it. Check that the actions reach "
-            "every mode that grows, or use float64."
+            "no gain makes A + B K stable, or rounding would spoil it. Check that the actions "
+            "reach every mode that grows, or use float64."
         ),
     }
 
@@ -120,8 +120,8 @@ def _solve(inputs: tuple[Array, Array, Array, Array]) -> tuple[LinearGaussian, I
             errors = root[n:] - matmul(policy.K, root[:n])
             return errors, (policy.K, info.value, errors)
 
-        slopes, found = jax.jacfwd(errors, has_aux=True)(theta)
-        return _Point(theta, *found, slopes)
+        slopes, (K, value, found) = jax.jacfwd(errors, has_aux=True)(theta)
+        return _Point(theta, K, value, found, slopes)
 
     def advance(search: _Search) -> _Search:
         def loss(point: _Point) -> Array:

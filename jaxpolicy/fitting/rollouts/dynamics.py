@@ -93,16 +93,16 @@ def _fit_dynamics(
     found, smooth = fit_transitions((given, observed), centres=centres, angles=angles)
     turns = _turns(found.smoothed, mask, angles)
     found = found._replace(smoothed=found.smoothed + turns, estimates=found.estimates + turns)
-    fit, info, K_error = _fit_each_step(found, smooth, select(mask, given.u, 0), mask)
+    fit, info, K_error = _fit_each_step(found, smooth, select(mask, given.u, 0), found.used)
 
     units = jnp.concatenate([x_unit, u_unit])
     fit, info = in_units(fit, info, units, x_unit)
     sensor_cov = smooth.sensor_cov * x_unit * x_unit[:, None]
     states = select(touched(mask), found.smoothed * x_unit, 0)
-    rest = select(
-        info.answered.all(), (K_error * x_unit[:, None] / units, sensor_cov, states), jnp.nan
-    )
-    return fit, DynamicsInfo(*vars(info).values(), *rest, smooth.hidden)
+    rest = K_error * x_unit[:, None] / units, sensor_cov, states
+    K_error, sensor_cov, states = select(info.answered.all(), rest, jnp.nan)
+    more = {"K_error": K_error, "sensor_cov": sensor_cov, "states": states, "hidden": smooth.hidden}
+    return fit, DynamicsInfo(**vars(info), **more)
 
 
 def _fit_each_step(
@@ -132,7 +132,10 @@ def _fit_each_step(
     # One step's readings are mostly sensor noise, which the guide has averaged over many steps.
     share = lax.stop_gradient(diagonal(found.share).min()).clip(1 / _GREATEST_STRENGTH, 1)
     one_fold, strength = jnp.zeros(len(mask), int), jnp.where(noisy, 1 / share, 1)
-    guide = Guide(K, centre, (left_out + bends)[:, :, None], one_fold, present, bends, strength)
+    # Nor can they show a slope across a spread that is narrower than that noise.
+    blur = jnp.pad(smooth.sensor_cov, (0, u.shape[-1]))
+    errors = (left_out + bends)[:, :, None]
+    guide = Guide(K, centre, errors, one_fold, present, bends, strength, blur)
     fit, info, blend = fit_steps(inputs, x_next, present, guide, valid & smooth.answered)
 
     curved = matmul(bends.mT, deviations)
@@ -143,7 +146,8 @@ def _fit_each_step(
     K_error = exploration.widened(K_error, lax.stop_gradient(fit.cov))
     known = exploration.determines(fit.K, K_error, about_step_means(changes, present)[1])
     status = jnp.where(info.ok & ~known, int(Status.UNEXPLORED), info.status)
-    status = jnp.where(info.ok & smooth.hidden.found, int(Status.HIDDEN_STATE), status)
+    hidden = (smooth.hidden.found & exploration.varied.any()) | smooth.hidden.wraps.any()
+    status = jnp.where(info.ok & hidden, int(Status.HIDDEN_STATE), status)
 
     # So far `cov` is that of the next reading. Keep the part of each error that the move made.
     of_moves += bends + inner(blend.errors - left_out - bends, found.share)

@@ -95,7 +95,7 @@ def _varied(mean: Array, deviations: Array, counts: Array, n: int) -> Bool[Array
 def _unexplained(
     x: Float[Array, "T N n"], u: Float[Array, "T N m"], present: Bool[Array, "T N"]
 ) -> Float[Array, " m"]:
-    """The variance of each action that no smooth function of the state, nor another action, explains.
+    """The variance of each action that the others and a smooth function of the state leave.
 
     Only that part tells its effect from the state's. The smooth model's own posterior cannot say
     so: its tuning settles on the simplest explanation, and is then sure of it.

@@ -80,6 +80,7 @@ class Guide(NamedTuple):
     judged: Bool[Array, "T N"]  # which samples have such an error
     bends: Float[Array, "T N m"] | None = None  # the part of the errors that is curvature
     strength: Array | float = 1.0  # multiplies the counts to choose among
+    blur: Float[Array, "d d"] | float = 0.0  # widens the imagined inputs
 
 
 class Blend(NamedTuple):
@@ -106,13 +107,13 @@ def fit_steps(
     valid: Array,
 ) -> tuple[LinearGaussian, RolloutFitInfo, Blend]:
     """`fit_with_prior` at each step, on the guide's imagined samples. Padding must be zero."""
-    K, centre, by_fold, fold, judged, bends, strength = guide
+    K, centre, by_fold, fold, judged, bends, strength, blur = guide
     (horizon, _, d), m = inputs.shape, outputs.shape[-1]
     chex.assert_equal_shape_prefix([inputs, outputs, present, by_fold, judged], 2)
     chex.assert_shape([K, centre], [(horizon, m, d), (horizon, m)])
     counts, judges = (flags.sum(1).astype(inputs.dtype) for flags in (present, judged))
     mean, deviations = about_step_means(inputs, present)
-    spread = lax.stop_gradient(_prior_spread(mean, deviations, counts))
+    spread = lax.stop_gradient(_prior_spread(mean, deviations, counts) + blur)
     whitened = inner(deviations, ridge_whitener(spread))
     design = jnp.concatenate([present[..., None].astype(inputs.dtype), whitened], axis=-1)
 
@@ -127,15 +128,18 @@ def fit_steps(
     weighing = ridge_whitener(guide_noise, _WIDENING * diagonal(guide_noise))
     grid = strength * jnp.array(_COUNTS, inputs.dtype)
 
-    def best_count(by_fold: Array) -> Array:
+    def count_weights(by_fold: Array) -> Array:
         scores = lax.map(lambda c: (inner(errors_at(c, by_fold), weighing) ** 2).sum((1, 2)), grid)
-        weights = model_weights(scores.T, judges * m**0.5, _NEARBY_ERRORS * m**0.5)
-        return jnp.exp(matvec(weights, jnp.log(grid)))
+        return model_weights(scores.T, judges * m**0.5, _NEARBY_ERRORS * m**0.5)
 
     if bends is None:
-        count = best_count(by_fold)
-    else:  # following the curvature is no reason to weaken a prior: it would pass for B
-        count = lax.map(best_count, jnp.stack([by_fold, by_fold - bends[:, :, None]])).max(0)
+        weights = count_weights(by_fold)
+    else:
+        # Where curvature is all that the guide's tangent misses, it keeps the greatest count: the
+        # step's own fit would take that curvature for the effect of a nonlinear controller.
+        weights, flat = lax.map(count_weights, jnp.stack([by_fold, by_fold - bends[:, :, None]]))
+        weights = ((1 - flat[:, -1:]) * weights).at[:, -1].add(flat[:, -1])
+    count = jnp.exp(matvec(weights, jnp.log(grid)))
     errors = errors_at(count[:, None], by_fold)
 
     tangent = LinearGaussian(K, centre - matvec(K, mean), jnp.zeros((m, m), K.dtype))

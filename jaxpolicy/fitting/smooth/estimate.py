@@ -27,6 +27,10 @@ from jaxpolicy.foundations.transforms.lanes import all_finite, select
 from jaxpolicy.foundations.transforms.solver import one_by_one
 from jaxpolicy.vocabulary.status import Status, first_status
 
+# Exact states can spare this share of their transitions for unseen readings. More is faster than
+# filtering across the gaps, but wastes more.
+_SPARE = 0.2
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,6 +70,7 @@ class Found(NamedTuple):
     left_out: Float[Array, "L T n"]  # the same, under a fit that left it and its neighbours out
     unexplained: Float[Array, "n n"]  # the part of `model.noise` that no reading can show
     share: Float[Array, "n n"]  # of an innovation that is the move's error
+    used: Bool[Array, "L T"]  # which transitions were fitted
 
 
 def default_centres(x: Array, u: Array) -> int:
@@ -87,10 +92,11 @@ def fit_exact(x: Array, u: Array, x_next: Array, mask: Array) -> SmoothModel:
 def _solve(
     inputs: tuple[Transitions, Bool[Array, "L T+1 n"] | None], centres: int, angles: tuple[int, ...]
 ) -> tuple[Found, SmoothInfo]:
-    valid, given, raw, readings = _screened(*inputs, angles)
-    rows, log, moved = _rows(given, angles), Log.of(readings, given.u, angles), readings.moved
-    gaps = (readings.seen != raw.seen).any()
-    last = fit_in_rounds(_without_guesses(rows, readings), log, gaps, centres, angles)
+    valid, given, readings = _screened(*inputs, angles)
+    log, moved = Log.of(readings, given.u, angles), readings.moved
+    trusted, gaps = _trusted(given.mask, readings)
+    rows = _rows(select(trusted, given, False), angles)
+    last = fit_in_rounds(rows, log, gaps, centres, angles)
     regression, track, noisy, unit = last.regression, last.track, last.noisy, log.unit
 
     behind = with_derivatives(last, log, angles)
@@ -110,13 +116,18 @@ def _solve(
     unexplained, sensor_cov = (cov * unit * unit[:, None] for cov in covs)
     model = regression.model(coefficients, angles)
     variance = model.variance._replace(misfit=regression.misfit(flat(residuals)))
-    noise = _mean_square(flat(residuals), given.mask) + unexplained
+    used = jnp.where(noisy, moved, trusted)
+    noise = _mean_square(flat(residuals), used) + unexplained
     model = replace(model, noise=noise, variance=variance)
 
-    estimates, smoothed = (select(noisy, log.states(a), raw.y) for a in behind[1:3])
+    estimates, smoothed = (log.states(jnp.where(noisy, a, 0)) for a in behind[1:3])
     changes = select(moved, wrapped(jnp.diff(smoothed, axis=1), angles), 0)
     moves = Moves(
-        embedded(estimates[:, :-1], angles), given.u, changes / unit, innovations / unit, moved
+        embedded(estimates[:, :-1], angles),
+        given.u,
+        changes / unit,
+        innovations / unit,
+        moved & used,
     )
     hidden = hidden_state(*lax.stop_gradient((moves, wrapping(log), log.least_variance)))
     valid &= all_finite(model)
@@ -126,10 +137,11 @@ def _solve(
         (hidden.found, Status.HIDDEN_STATE),
     )
     share = track.share * unit[:, None] / unit
-    found = Found(model, smoothed, estimates, innovations, left_out, unexplained, share)
+    found = Found(model, smoothed, estimates, innovations, left_out, unexplained, share, used)
     states = select(moved, smoothed[:, :-1], given.x)
-    found, *rest = select(valid, (found, residuals, sensor_cov, states), jnp.nan)
-    return found, SmoothInfo(status, *rest, hidden)
+    results = found._replace(used=None), residuals, sensor_cov, states
+    found, residuals, sensor_cov, states = select(valid, results, jnp.nan)
+    return found._replace(used=used), SmoothInfo(status, residuals, sensor_cov, states, hidden)
 
 
 fit_transitions = one_by_one("jaxpolicy_fit_smooth", _solve, static=("centres", "angles"))
@@ -137,8 +149,8 @@ fit_transitions = one_by_one("jaxpolicy_fit_smooth", _solve, static=("centres", 
 
 def _screened(
     given: Transitions, observed: Array | None, angles: tuple[int, ...]
-) -> tuple[Array, Transitions, Readings, Readings]:
-    """Whether the transitions are valid; them with stand-ins; and their raw and clean readings."""
+) -> tuple[Array, Transitions, Readings]:
+    """Whether the transitions are valid; them with stand-ins; and their clean readings."""
     given = select(given.mask, given, False)
     valid = all_finite(given) & given.mask.any()
     given = Transitions(*select(valid, given[:3], 0), given.mask)
@@ -147,7 +159,7 @@ def _screened(
     unseen, moved = ~readings.seen, readings.moved[..., None]
     x = jnp.where(moved & unseen[:, :-1], readings.y[:, :-1], given.x)
     x_next = jnp.where(moved & unseen[:, 1:], readings.y[:, 1:], given.x_next)
-    return valid, given._replace(x=x, x_next=x_next), raw, readings
+    return valid, given._replace(x=x, x_next=x_next), readings
 
 
 def _rows(transitions: Transitions, angles: tuple[int, ...]) -> Rows:
@@ -156,11 +168,19 @@ def _rows(transitions: Transitions, angles: tuple[int, ...]) -> Rows:
     return Rows(inputs, wrapped(x_next - x, angles), x_next, mask)
 
 
-def _without_guesses(rows: Rows, readings: Readings) -> Rows:
-    """The first fit would bend to the stand-in for a chain's first or last reading."""
-    guessed = ((readings.starts | readings.ends)[..., None] & ~readings.seen).any(-1)
-    spoilt = flat(guessed[:, :-1] | guessed[:, 1:])
-    return select(~spoilt | (2 * spoilt.sum() >= rows.mask.sum()), rows, False)
+def _trusted(mask: Bool[Array, "L T"], readings: Readings) -> tuple[Array, Bool[Array, ""]]:
+    """The transitions for the first fit, and whether those hold stand-ins for unseen readings."""
+
+    def without(bad: Array) -> Array:
+        return mask & ~(readings.moved & (bad[:, :-1] | bad[:, 1:]))
+
+    unseen = ~readings.seen.all(-1)
+    gaps = without(unseen).sum() < (1 - _SPARE) * mask.sum()
+    # An interpolated reading will do to start from, but the fit would bend to an extrapolated one.
+    inner = without(unseen & (readings.starts | readings.ends))
+    return jnp.where(
+        gaps, jnp.where(2 * inner.sum() > mask.sum(), inner, mask), without(unseen)
+    ), gaps
 
 
 def _mean_square(errors: Float[Array, "N n"], mask: Array) -> Float[Array, "n n"]:

@@ -69,7 +69,8 @@ def accumulated(rows: Float[Array, "N k"], memory: Float[Array, " N"] | None) ->
         return rows
 
     def add(total: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        return (now[0] + now[1] * total,) * 2
+        total = now[0] + now[1] * total
+        return total, total
 
     return lax.cond(
         memory.any(),

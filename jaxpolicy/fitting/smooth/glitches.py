@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jaxpolicy.fitting.smooth.readings import Readings, shifted, wrapped
+from jaxpolicy.fitting.smooth.readings import Readings, shifted, touched, wrapped
 from jaxpolicy.foundations.numerics.products import epsilon
 from jaxpolicy.foundations.transforms.lanes import select
 
@@ -42,7 +42,8 @@ def cleaned(readings: Readings, angles: tuple[int, ...]) -> Readings:
 
     # A huge glitch hides smaller ones until it is gone.
     seen = lax.while_loop(lambda carry: carry[1], set_aside, (readings.seen, jnp.bool(True)))[0]
-    return readings._replace(y=_filled(readings.y, seen, angles), seen=seen)
+    y = select(touched(readings.moved), _filled(readings.y, seen, angles), readings.y)
+    return readings._replace(y=y, seen=seen)
 
 
 def _filled(y: Array, seen: Array, angles: tuple[int, ...]) -> Array:
@@ -86,7 +87,7 @@ def stands_alone(sizes: Float[Array, "L T+1 n"], factor: float) -> Bool[Array, "
         votes = [
             (sizes > factor * other).astype(int) - (sizes <= factor * other) for other in others
         ]
-        return sum(votes) >= 0
+        return sum(votes, jnp.zeros(sizes.shape, int)) >= 0
 
     offsets = [offset for offset in range(-_REACH, _REACH + 1) if offset]
     row = jnp.zeros(sizes.shape[:2], int)

@@ -26,7 +26,7 @@ from jaxpolicy.foundations.transforms.lanes import select
 from jaxpolicy.vocabulary.status import Info, Status
 
 # Actions up to this many steps back are tried. More finds longer delays, at a quadratic cost.
-LONGEST_DELAY = 12
+_LONGEST_DELAY = 12
 # The χ² beyond its mean that an effect needs. Less passes chance for one; more misses it in short
 # logs.
 _EVIDENCE = 30
@@ -95,7 +95,7 @@ class Diagnosed(Info):
 
 
 class Moves(NamedTuple):
-    """Estimated states, actions, and what followed, in units of each coordinate's typical change."""
+    """Estimated states and actions, and what followed in units of a typical change."""
 
     x: Float[Array, "L T n"]
     u: Float[Array, "L T m"]
@@ -106,7 +106,7 @@ class Moves(NamedTuple):
 
 def hidden_state(moves: Moves, wraps: Bool[Array, " n"], rounding: Float[Array, " n"]) -> Hidden:
     """Regress the errors on each other step's values, given the current state and action."""
-    x, u, changes, errors, moved = moves
+    x, u, changes, errors, moved = select(moves.moved, moves, False)
     n, m, count = errors.shape[-1], u.shape[-1], moved.sum().clip(1)
     x, u = _standardised(x, moved), _standardised(u, moved)
     # What a state lacks shows throughout, while a model's own error is mostly in a few places.
@@ -114,13 +114,21 @@ def hidden_state(moves: Moves, wraps: Bool[Array, " n"], rounding: Float[Array, 
     errors = errors.clip(-most, most)
     # Feedback ties the next action to this error, but only through the next state.
     unexpected = _standardised(_left_by(x, u), moved)
-    chain = jnp.cumsum(~moved, axis=1) * 2 + moved
-    # Differences from the current action are 0, and so harmless, where a chain has no such step.
-    earlier = [shifted(u, chain, lag, u) - u for lag in range(1, LONGEST_DELAY + 1)]
+    chain, longest = (
+        jnp.cumsum(~moved, axis=1) * 2 + moved,
+        min(_LONGEST_DELAY, moved.shape[1] // 4 + 1),
+    )
+    earlier = [shifted(u, chain, lag, 0) for lag in range(1, longest + 1)]
     last, lead = shifted(changes, chain, 1, 0), shifted(unexpected, chain, -1, 0)
-    parts = jnp.concatenate([errors, last, lead, *earlier], axis=-1)
-    parts = _left_by(jnp.concatenate([x, u], axis=-1), _centred(parts, moved))
-    cov = gram(parts.reshape(moved.size, -1).T) / count
+    whole = shifted(moved, chain, longest, False) & shifted(moved, chain, -1, False)
+    # What all the rows share at a step is time's doing, which a fit per step follows.
+    across = 0 if len(x) > 1 else (0, 1)
+    now, parts = (
+        _centred(jnp.concatenate(a, axis=-1), whole, across)
+        for a in ([x, u], [errors, last, lead, *earlier])
+    )
+    count = (whole.sum() - (whole.any(0).sum() if len(x) > 1 else 1)).clip(1)
+    cov = gram(_left_by(now, parts).reshape(moved.size, -1).T) / count
     variance = diagonal(cov)[:n] + rounding
 
     def regressed(columns: np.ndarray) -> tuple[Array, Array]:
@@ -131,13 +139,13 @@ def hidden_state(moves: Moves, wraps: Bool[Array, " n"], rounding: Float[Array, 
         return slopes, jnp.where(share * count > columns.shape[-1] + _EVIDENCE, share, 0)
 
     by_last, by_lead = (regressed(np.arange(*ends))[1] for ends in ((n, 2 * n), (2 * n, 2 * n + m)))
-    slopes, by_lag = regressed(2 * n + m + np.arange(LONGEST_DELAY * m).reshape(-1, m))
+    slopes, by_lag = regressed(2 * n + m + np.arange(longest * m).reshape(-1, m))
     acting = jnp.sum(_slopes(unexpected, changes) ** 2, axis=-1)
     B = _slopes(_left_by(x, u), changes)
     strong = jnp.sum(slopes**2, axis=-1) > _LAG_STRENGTH**2 * jnp.sum(B**2, axis=-1)
     by_lag = jnp.where(strong & (by_lag > _LAG_SHARE), by_lag, 0).max(-1)
     late = ((by_lead > _LEAD_SHARE) & (acting < _LAG_SHARE * by_lead * variance)).any()
-    between_rows = _centred(changes, moved, 0 if len(x) > 1 else (0, 1))
+    between_rows = _centred(changes, whole, across)
     large = by_last * variance > _CHANGE_SHARE * jnp.sum(between_rows**2, axis=(0, 1)) / count
     by_last = jnp.where(large & (by_last > _ERROR_SHARE), by_last, 0).max()
     delay = jnp.where(late, -1, jnp.where(by_lag.max() > by_last, jnp.argmax(by_lag) + 1, 0))

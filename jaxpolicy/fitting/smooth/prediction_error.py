@@ -109,7 +109,7 @@ def fit_in_rounds(
 
 
 def with_derivatives(last: Round, log: Log, angles: tuple[int, ...]) -> Behind:
-    """The last round's results as functions of the log, for a fixed filter and fixed features of x."""
+    """The last round's results as functions of the log, at a fixed filter and features of x."""
     track, fixed = last.track, lax.stop_gradient(log)
     moved_by = (log.readings.y - fixed.readings.y) / log.unit
     inputs = flat(embedded(fixed._replace(u=log.u).points(track.estimates), angles))

@@ -188,7 +188,7 @@ def regress(rows: Rows, centres: int, log_lengths: Array, steps: Array | int) ->
 
 
 def standardised(rows: Rows) -> tuple[Rows, Array, Array]:
-    """With inputs of unit spread; their mean; and 1 / spread, which is 0 if only rounding varies."""
+    """The rows with unit inputs, their mean, and 1 / spread or 0 if only rounding varies."""
     inputs, mask = rows.inputs, rows.mask
     first, count = inputs[jnp.argmax(mask)], jnp.maximum(mask.sum(), 1)
     mean = first + select(mask, inputs - first, 0).sum(0) / count
@@ -227,14 +227,14 @@ def at_most(limit: int, rows: Rows) -> Rows:
     onward = 0 if rows.memory is None else index % jnp.where(rows.memory.any(), _TUNING_RUN, 1)
     chosen = _spread_over(rows.mask, (index - onward).astype(np.float32) / limit, onward)
     gaps = chosen - jnp.pad(lax.cummax(chosen)[:-1], (1, 0), constant_values=-1)
-    rows = Rows(*(None if column is None else column[chosen] for column in rows))
+    rows = jax.tree.map(lambda column: column[chosen], rows)
     if rows.memory is not None:
         rows = rows._replace(memory=rows.memory * (gaps == 1))
     return select(gaps > 0, rows, False)
 
 
 def _data(rows: Rows) -> tuple[Data, Array, Array, Array]:
-    """The regression, the map from (1, z) to its trend basis, the targets' trend, and their units."""
+    """The regression, the map from (1, z) to its trend basis, and the targets' trend and units."""
     inputs, changes, x_next, mask, errors, memory = rows
     present, count = mask.astype(inputs.dtype), jnp.maximum(mask.sum(), 1)
     affine = accumulated(with_one(inputs) * present[:, None], memory)

@@ -1,6 +1,6 @@
 """Telling the state from the sensor's noise, given a model of the dynamics.
 
-The readings are y = x + N(0, R), and the moves are x' = x + f(x, u) + N(0, Q), with R and Q diagonal.
+The readings are y = x + N(0, R), and the moves x' = x + f(x, u) + N(0, Q), with R and Q diagonal.
 A Kalman filter runs on f's tangents. Its states are measured from the readings, so that they keep
 their digits, in units of a typical change. An array with T + 1 steps has one for each reading.
 """
@@ -65,7 +65,7 @@ class Track(NamedTuple):
     def respond(
         self, drift: Float[Array, "L T n"], readings: Array | None = None
     ) -> tuple[Array, Array]:
-        """What these changes to the moves and the readings add to the estimates and the innovations."""
+        """What changes to the moves and the readings add to the estimates and innovations."""
         drift = before_each(drift)
         readings = jnp.zeros_like(drift) if readings is None else readings
         found = _each(recursions.filtered, self.chain, self.gains.G, drift, readings)

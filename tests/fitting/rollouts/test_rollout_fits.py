@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scoring import GPS_ERRORS, dynamics_scores, ridge_errors, transitions
+from scoring import GPS_ERRORS, dynamics_scores, next_readings, ridge_errors, transitions
 from support import assert_close, shared, stack
 from tasks import TASKS
 
@@ -144,14 +144,14 @@ def test_many_rollouts_keep_a_switch(rng):
 def test_the_acrobot_log():
     log = np.load(shared("data/robot/acrobot_tvlqr.npz"))
     x, u = log["states"], log["torques_commanded"][:, :-1]
-    for fit, inputs, outputs in (
-        (jp.fit_policy, x[:, :-1], u),
-        (jp.fit_dynamics, transitions(x, u), x[:, 1:]),
+    for predicted, inputs, outputs in (
+        (jp.fit_policy(x[:7], u[:7])[0].mean(x[7:, :-1]), x[:, :-1], u),
+        (next_readings(*jp.fit_dynamics(x[:7], u[:7]), x[7:], u[7:]), transitions(x, u), x[:, 1:]),
     ):
         pooled, _ = jp.fit_affine(*(a[:7].reshape(-1, a.shape[-1]) for a in (inputs, outputs)))
         ours, one_fit = (
-            np.sqrt(np.mean((model.mean(inputs[7:]) - outputs[7:]) ** 2))
-            for model in (fit(x[:7], u[:7])[0], pooled)
+            np.sqrt(np.mean((guess - outputs[7:]) ** 2))
+            for guess in (predicted, pooled.mean(inputs[7:]))
         )
         assert ours < min(
             one_fit, ridge_errors(inputs[:7], outputs[:7], inputs[7:], outputs[7:]).min()

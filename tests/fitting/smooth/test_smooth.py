@@ -23,3 +23,15 @@ def test_the_smooth_model(rng, dtype):
     variances = np.diagonal(model.uncertainty(x, u), 0, 1, 2)[400:]
     assert 0.2 < np.mean(errors**2 / variances) < 3
     assert model.uncertainty([7.0, 0], [0.0])[1, 1] > 1e3 * variances[:, 1].mean()
+
+
+def test_uncertainty_covers_what_the_model_cannot_follow(rng):
+    def step(x, u):
+        rate = x[:, 1] + 0.05 * (u[:, 0] - 9.81 * np.sin(x[:, 0]) - np.sign(x[:, 1]))
+        return np.stack([x[:, 0] + 0.05 * rate, rate], axis=-1)
+
+    x, u = np.float32(rng.normal(size=(900, 2))), np.float32(rng.normal(size=(900, 1)))
+    model, _ = jp.fit_smooth(x[:400], u[:400], step(x, u)[:400])
+    errors = np.abs(model.mean(x, u) - step(x, u))[400:]
+    spreads = np.sqrt(np.diagonal(model.uncertainty(x, u), 0, 1, 2))[400:]
+    assert np.mean(errors < 2 * spreads) > 0.9 and np.mean(errors**2 / spreads**2) > 0.2
