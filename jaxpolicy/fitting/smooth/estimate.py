@@ -130,6 +130,7 @@ def _solve(
         moved & used,
     )
     hidden = hidden_state(*lax.stop_gradient((moves, wrapping(log), log.least_variance)))
+    hidden = hidden._replace(velocities=hidden.velocities | (last.coloured & ~hidden.found))
     valid &= all_finite(model)
     status = first_status(
         (~valid, Status.INVALID_INPUT),

@@ -15,7 +15,7 @@ _PAIRS = ((-1, 1), (-2, 2), (-2, 1), (-1, 2), (-2, -1), (1, 2), (-3, -2), (2, 3)
 # drops real peaks; more lets the first model bend to a glitch.
 _WILD = 7.5
 # Beside a gap or an end, the lines miss this many times as much.
-_EXTRAPOLATION = 3
+_EXTRAPOLATION = 2
 # It must also miss by this many times as much as most readings around it.
 _LOCALLY_WILD = 5
 # The steps or rows on each side that count as around a reading. More costs more.

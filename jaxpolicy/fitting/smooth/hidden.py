@@ -79,8 +79,9 @@ class Hidden(NamedTuple):
             causes += ["actions were logged a row late. Fit states[:, :-1] with actions[:, 1:]."]
         if np.any(self.velocities):
             causes += [
-                "the state 1 step back predicts the errors, as when velocities are missing. Fit "
-                "with_history(states, actions, past_states=1), or with one more than now."
+                "the state 1 step back predicts the errors, as when velocities are missing or are "
+                "filtered from the positions. Fit with_history(states, actions, past_states=1), or "
+                "with one more than now."
             ]
         return " Also, ".join(causes)
 

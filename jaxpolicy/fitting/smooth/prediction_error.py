@@ -27,6 +27,7 @@ from jaxpolicy.fitting.smooth.regression import (
     regress,
 )
 from jaxpolicy.fitting.smooth.sensors import (
+    LEAST_NOISE,
     Noise,
     Track,
     first_noise,
@@ -34,7 +35,8 @@ from jaxpolicy.fitting.smooth.sensors import (
     looks_noisy,
     tracked,
 )
-from jaxpolicy.foundations.numerics.products import diagonal, matmul, matvec
+from jaxpolicy.foundations.numerics.factorisations import whiten
+from jaxpolicy.foundations.numerics.products import diagonal, gram, matmul, matvec
 from jaxpolicy.foundations.transforms.lanes import select
 from jaxpolicy.foundations.transforms.solver import with_value
 
@@ -45,6 +47,13 @@ _ROUNDS, _LATER_STEPS, _PASSES = 4, 3, 3
 _CG_STEPS, _CG_TOLERANCE = 20, 1e-3
 # The most of an error that the tuning takes to last a step. More overrates slow features.
 _LONGEST_MEMORY = 0.9
+# In the log of each variance, the filter's errors may exceed the first fit's by the first of these,
+# plus the second times that fit's coefficients per row, since it is judged on its own rows. Less
+# drops sound filters; more keeps ones that are wrong.
+_SLACK, _FLATTERY = 0.02, 3
+# Noise that no filter explains is reported above this share of a typical change. Less reports the
+# ripple of a model that is too stiff.
+_MATERIAL_NOISE = 0.1
 
 
 class Round(NamedTuple):
@@ -53,10 +62,16 @@ class Round(NamedTuple):
     number: Int[Array, ""]
     noisy: Bool[Array, ""]
     regression: Regression
+    exact: Regression  # the first round's
     coefficients: Coefficients
     noise: Noise
     track: Track
     rows: Rows  # for the next fit
+
+    @property
+    def coloured(self) -> Bool[Array, ""]:
+        """Whether the readings show a sensor's noise that is not white, so are fitted as exact."""
+        return (self.number > 1) & ~self.noisy & (self.noise.sensor > _MATERIAL_NOISE**2).any()
 
 
 class Behind(NamedTuple):
@@ -84,7 +99,8 @@ def fit_in_rounds(
         errors = matmul(regression.fit.residuals, regression.fit.unmixing), regression.data.targets
         errors = [select(moved, log.unflat(e) * regression.unit / log.unit, 0) for e in errors]
         noisy = ~first | (in_order & (gaps | looks_noisy(jnp.concatenate(errors, -1), moved)))
-        now = last._replace(number=last.number + 1, noisy=noisy, regression=regression)
+        exact = select(first, regression, last.exact)
+        now = last._replace(number=last.number + 1, noisy=noisy, regression=regression, exact=exact)
 
         def behind_sensors() -> Round:
             start = regression.coefficients
@@ -93,7 +109,7 @@ def fit_in_rounds(
             )
             noise = select(first, first_noise(errors[0], scaled, log.least_variance), last.noise)
             followed = _followed(regression.model(found, angles), log, noise, last.track.estimates)
-            return Round(now.number, noisy, regression, found, *followed)
+            return Round(now.number, noisy, regression, exact, found, *followed)
 
         return lax.cond(noisy, behind_sensors, lambda: now)
 
@@ -104,8 +120,26 @@ def fit_in_rounds(
     track = _zeros_like(
         lambda: _followed(blank.model(blank.coefficients, angles), log, noise, scaled.y)
     )[1]
-    start = Round(jnp.int32(0), jnp.bool(True), blank, blank.coefficients, noise, track, rows)
-    return lax.while_loop(lambda now: now.noisy & (now.number <= _ROUNDS), advance, start)
+    start = Round(
+        jnp.int32(0), jnp.bool(True), blank, blank, blank.coefficients, noise, track, rows
+    )
+    last = lax.while_loop(lambda now: now.noisy & (now.number <= _ROUNDS), advance, start)
+    noisy = last.noisy & (gaps | _predicts_as_well(last, log))
+    return last._replace(noisy=noisy, regression=select(noisy, last.regression, last.exact))
+
+
+def _predicts_as_well(last: Round, log: Log) -> Bool[Array, ""]:
+    """Whether the filter matches the first fit, as it must unless the noise is not as assumed."""
+    exact, n = last.exact, len(log.unit)
+
+    def log_volume(errors: Array, mask: Array) -> Array:
+        cov = gram(errors.T) / mask.sum().clip(1)
+        return whiten(cov + LEAST_NOISE**2 * jnp.eye(n, dtype=cov.dtype))[1]
+
+    first = log_volume(matmul(exact.fit.residuals, exact.unmixing) / log.unit, exact.data.present)
+    filtered = flat(select(log.readings.moved, last.track.innovations[:, 1:], 0))
+    flattery = _FLATTERY * len(exact.points) / exact.data.present.sum().clip(1)
+    return log_volume(filtered, last.rows.mask) <= first + n * (_SLACK + flattery)
 
 
 def with_derivatives(last: Round, log: Log, angles: tuple[int, ...]) -> Behind:

@@ -27,7 +27,7 @@ _JOLT_SHARE = 0.75
 # How many deviations of evidence show sensor noise. Less sends exact states the slow way.
 _EVIDENCE = 3.5
 # Noise under this share of a typical change is ignored. Less takes a model's ripple for it.
-_LEAST_NOISE = 3e-3
+LEAST_NOISE = 3e-3
 # One update changes a variance by at most this factor. More converges sooner, but can overshoot.
 _GREATEST_CHANGE = 30
 
@@ -85,7 +85,7 @@ def looks_noisy(errors: Float[Array, "L T k"], moved: Bool[Array, "L T"]) -> Boo
     run = (moved[:, :-2] & moved[:, 1:-1] & moved[:, 2:])[..., None]
     # A sensor's noise is everywhere, so no step may count for more than another.
     size = now**2 + following**2 + later**2
-    terms = jnp.where(run & (size > _LEAST_NOISE**2), now * (later - following) / size, 0)
+    terms = jnp.where(run & (size > LEAST_NOISE**2), now * (later - following) / size, 0)
     return (terms.sum((0, 1)) > _EVIDENCE * jnp.sqrt(jnp.sum(terms**2, axis=(0, 1)))).any()
 
 
