@@ -22,7 +22,8 @@ from jaxpolicy.fitting.smooth.readings import (
     wrapped,
 )
 from jaxpolicy.fitting.smooth.regression import TUNING_STEPS, Rows, first_lengths, regress
-from jaxpolicy.foundations.numerics.products import gram, matmul
+from jaxpolicy.fitting.smooth.sensors import GLITCH
+from jaxpolicy.foundations.numerics.products import diagonal, gram, matmul
 from jaxpolicy.foundations.transforms.lanes import all_finite, select
 from jaxpolicy.foundations.transforms.solver import one_by_one
 from jaxpolicy.vocabulary.status import Status, first_status
@@ -121,14 +122,10 @@ def _solve(
     model = replace(model, noise=noise, variance=variance)
 
     estimates, smoothed = (log.states(jnp.where(noisy, a, 0)) for a in behind[1:3])
-    changes = select(moved, wrapped(jnp.diff(smoothed, axis=1), angles), 0)
-    moves = Moves(
-        embedded(estimates[:, :-1], angles),
-        given.u,
-        changes / unit,
-        innovations / unit,
-        moved & used,
-    )
+    smoothed = jnp.where(noisy, smoothed, _reinstated(model, inputs[0], readings))
+    changes = [wrapped(jnp.diff(a, axis=1), angles) / unit for a in (smoothed, estimates)]
+    x = embedded(estimates[:, :-1], angles)
+    moves = Moves(x, given.u, changes[0], changes[1], innovations / unit, moved & used)
     hidden = hidden_state(*lax.stop_gradient((moves, wrapping(log), log.least_variance)))
     hidden = hidden._replace(velocities=hidden.velocities | (last.coloured & ~hidden.found))
     valid &= all_finite(model)
@@ -182,6 +179,16 @@ def _trusted(mask: Bool[Array, "L T"], readings: Readings) -> tuple[Array, Bool[
     return jnp.where(
         gaps, jnp.where(2 * inner.sum() > mask.sum(), inner, mask), without(unseen)
     ), gaps
+
+
+def _reinstated(model: SmoothModel, raw: Transitions, readings: Readings) -> Array:
+    """The exact states, with any wild-looking one put back that the model itself predicts."""
+    raw = select(readings.moved, raw, False)
+    x, u, x_next, moved = lax.stop_gradient(raw)
+    errors = wrapped(x_next - model.mean(x, u), model.angles)
+    sound = moved & (errors**2 <= GLITCH**2 * diagonal(model.noise)).all(-1)
+    confirmed = before_each(sound) | (readings.starts & jnp.pad(sound, ((0, 0), (0, 1))))
+    return select(confirmed, chained(raw).y, readings.y)
 
 
 def _mean_square(errors: Float[Array, "N n"], mask: Array) -> Float[Array, "n n"]:

@@ -101,13 +101,14 @@ class Moves(NamedTuple):
     x: Float[Array, "L T n"]
     u: Float[Array, "L T m"]
     changes: Float[Array, "L T n"]  # of the estimated true state
+    steps: Float[Array, "L T n"]  # of `x`, which unlike those know nothing of later readings
     errors: Float[Array, "L T n"]  # of the fit's prediction of the next reading
     moved: Bool[Array, "L T"]
 
 
 def hidden_state(moves: Moves, wraps: Bool[Array, " n"], rounding: Float[Array, " n"]) -> Hidden:
     """Regress the errors on each other step's values, given the current state and action."""
-    x, u, changes, errors, moved = select(moves.moved, moves, False)
+    x, u, changes, steps, errors, moved = select(moves.moved, moves, False)
     n, m, count = errors.shape[-1], u.shape[-1], moved.sum().clip(1)
     x, u = _standardised(x, moved), _standardised(u, moved)
     # What a state lacks shows throughout, while a model's own error is mostly in a few places.
@@ -120,7 +121,7 @@ def hidden_state(moves: Moves, wraps: Bool[Array, " n"], rounding: Float[Array, 
         min(_LONGEST_DELAY, moved.shape[1] // 4 + 1),
     )
     earlier = [shifted(u, chain, lag, 0) for lag in range(1, longest + 1)]
-    last, lead = shifted(changes, chain, 1, 0), shifted(unexpected, chain, -1, 0)
+    last, lead = shifted(steps, chain, 1, 0), shifted(unexpected, chain, -1, 0)
     whole = shifted(moved, chain, longest, False) & shifted(moved, chain, -1, False)
     # What all the rows share at a step is time's doing, which a fit per step follows.
     across = 0 if len(x) > 1 else (0, 1)
@@ -145,11 +146,15 @@ def hidden_state(moves: Moves, wraps: Bool[Array, " n"], rounding: Float[Array, 
     B = _slopes(_left_by(x, u), changes)
     strong = jnp.sum(slopes**2, axis=-1) > _LAG_STRENGTH**2 * jnp.sum(B**2, axis=-1)
     by_lag = jnp.where(strong & (by_lag > _LAG_SHARE), by_lag, 0).max(-1)
-    late = ((by_lead > _LEAD_SHARE) & (acting < _LAG_SHARE * by_lead * variance)).any()
-    between_rows = _centred(changes, whole, across)
-    large = by_last * variance > _CHANGE_SHARE * jnp.sum(between_rows**2, axis=(0, 1)) / count
+    between_rows = jnp.sum(_centred(changes, whole, across) ** 2, axis=(0, 1)) / count
+    # A controller answers the sensor's noise too, but that is no change of the state.
+    real = _LEAD_SHARE * by_lead * variance < between_rows
+    late = ((by_lead > _LEAD_SHARE) & real & (acting < _LAG_SHARE * by_lead * variance)).any()
+    large = by_last * variance > _CHANGE_SHARE * between_rows
     by_last = jnp.where(large & (by_last > _ERROR_SHARE), by_last, 0).max()
-    delay = jnp.where(late, -1, jnp.where(by_lag.max() > by_last, jnp.argmax(by_lag) + 1, 0))
+    # The last change holds a delayed action's effect too, so a delay wins unless it explains far
+    # less.
+    delay = jnp.where(late, -1, jnp.where(2 * by_lag.max() > by_last, jnp.argmax(by_lag) + 1, 0))
     velocities = (delay == 0) & (by_last > 0)
     # A jump spoils the errors, so nothing else can be told until it is mended.
     return Hidden(

@@ -21,7 +21,7 @@ from jaxpolicy.foundations.numerics.products import diagonal, matvec, reciprocal
 from jaxpolicy.foundations.transforms.lanes import select
 
 # A reading this many deviations from what all the others imply is a glitch. Less drops sound ones.
-_GLITCH = 4.5
+GLITCH = 4.5
 # A real jolt gives a reading up to half of its own squared score, and a glitch all of it or more.
 _JOLT_SHARE = 0.75
 # How many deviations of evidence show sensor noise. Less sends exact states the slow way.
@@ -174,8 +174,8 @@ def _glitches(of_readings: Float[Array, "L T+1 n"], of_moves: Float[Array, "L T+
     padded, moves = (jnp.pad(a, ((0, 0), (1, 1), (0, 0))) for a in (of_readings, of_moves))
     jolts = _JOLT_SHARE * jnp.maximum(of_moves, moves[:, 2:])
     rivals = jnp.stack([padded[:, :-2], padded[:, 2:], jolts]).max(0)
-    alone = stands_alone(jnp.where(of_readings > 0, of_readings, jnp.nan), _GLITCH**2)
-    return (of_readings > _GLITCH**2) & (of_readings >= rivals) & alone
+    alone = stands_alone(jnp.where(of_readings > 0, of_readings, jnp.nan), GLITCH**2)
+    return (of_readings > GLITCH**2) & (of_readings >= rivals) & alone
 
 
 def _mean_and_variance(values: Float[Array, "L T+1 n"], counted: Array) -> tuple[Array, Array]:

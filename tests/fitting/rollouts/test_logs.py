@@ -110,7 +110,8 @@ def test_missing_velocities_are_named_and_history_mends_them(rng):
     mask = np.tile(np.arange(T) > 0, (N, 1))
     dynamics, info = fit(whole, u, mask=mask)
     assert info.ok[1:].all()
-    np.testing.assert_allclose(dynamics.K[1:, 0, 2], DT**2, rtol=0.05)
+    errors = np.abs(dynamics.K[1:, 0, 2] - DT**2)
+    assert np.median(errors) < 0.02 * DT**2 and (errors < 3 * info.K_error[1:, 0, 2]).all()
 
 
 def test_an_angle_that_wraps_is_flagged_or_periodic(rng):
