@@ -37,6 +37,9 @@ _TUNING_ROWS, TUNING_STEPS = 1500, 10
 _TUNING_RUN = 30
 # This many rows are compared with their neighbours. More shows a smaller misfit, at a linear cost.
 _NEIGHBOURS = 512
+# Neighbours lie some way apart, so they share only about this much of a misfit. More understates it
+# at a sharp edge; less takes noise for it.
+_SHARED_MISFIT = 0.4
 # A direction of the inputs this much narrower than the widest gets no linear trend. Less would fit
 # a trend to rounding.
 _TREND_CUTOFF = 1e-4
@@ -114,9 +117,10 @@ class Regression(NamedTuple):
         z, present = self.data.inputs * jnp.exp(-self.log_lengths), self.data.present > 0
         (rows, nearest), count = neighbours(z, present), present.sum().clip(1)
         errors = lax.stop_gradient(errors) / self.unit
-        chance = jnp.sum(errors**2, axis=0) / count / jnp.sqrt(count.clip(max=len(rows)))
-        shared = jnp.mean(errors[rows] * errors[nearest], axis=0)
-        return (shared - chance.astype(shared.dtype)).clip(0) * self.unit**2
+        total = jnp.sum(errors**2, axis=0) / count
+        chance = (total / jnp.sqrt(count.clip(max=len(rows)))).astype(total.dtype)
+        shared = jnp.mean(errors[rows] * errors[nearest], axis=0) - chance
+        return jnp.clip(shared / _SHARED_MISFIT, 0, total) * self.unit**2
 
     def with_derivatives(self, rows: Rows) -> tuple[Coefficients, Float[Array, "N n"]]:
         """The coefficients and the residuals, as functions of the rows that they were fitted to.
