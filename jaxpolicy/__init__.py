@@ -16,7 +16,8 @@ from jaxpolicy.fitting.linear.affine import (
     fit_with_prior,
     standard_errors,
 )
-from jaxpolicy.fitting.linear.moments import Moments, moments
+from jaxpolicy.fitting.linear.moments import Moments
+from jaxpolicy.fitting.linear.summarizing import moments
 from jaxpolicy.fitting.mixture import Mixture, MixtureInfo, fit_mixture
 from jaxpolicy.fitting.rollouts.alignment import AlignInfo, align
 from jaxpolicy.fitting.rollouts.dynamics import DynamicsInfo, fit_dynamics

@@ -11,9 +11,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxpolicy.fitting.linear.moments import Moments, summarize
+from jaxpolicy.fitting.linear.moments import Moments
 from jaxpolicy.fitting.linear.rounding import rounding_spread
 from jaxpolicy.fitting.linear.samples import Samples, checked_samples
+from jaxpolicy.fitting.linear.summarizing import summarize
 from jaxpolicy.foundations.checks import checked_scalar, require_shape, shape_error
 from jaxpolicy.foundations.numerics.factorisations import eliminate
 from jaxpolicy.foundations.numerics.products import (

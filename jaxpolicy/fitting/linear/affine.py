@@ -12,9 +12,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jaxpolicy.fitting.linear.derivatives import least_squares
-from jaxpolicy.fitting.linear.moments import Moments, merge_across, require_same_sizes, summarize
+from jaxpolicy.fitting.linear.moments import Moments, merge_across, require_same_sizes
 from jaxpolicy.fitting.linear.problem import Problem
 from jaxpolicy.fitting.linear.samples import Samples, checked_samples
+from jaxpolicy.fitting.linear.summarizing import summarize
 from jaxpolicy.foundations.checks import as_array, common_leading_shape
 from jaxpolicy.foundations.numerics.products import diagonal, matvec, outer, sqrt_or_zero
 from jaxpolicy.foundations.transforms.lanes import select

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpolicy.fitting.linear.least_squares import solve
-from jaxpolicy.fitting.linear.moments import summarize
 from jaxpolicy.fitting.linear.problem import Problem, Solution
+from jaxpolicy.fitting.linear.summarizing import summarize
 from jaxpolicy.foundations.numerics.products import (
     diagonal,
     inner,

@@ -12,39 +12,17 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxpolicy.fitting.linear.roots import as_triangular, joint_root, root_of
-from jaxpolicy.fitting.linear.rounding import (
-    exposed_share,
-    merged_tails,
-    rounding_spread,
-    weight_tails,
-)
-from jaxpolicy.fitting.linear.samples import (
-    Samples,
-    about_mean,
-    checked_samples,
-    heaviest,
-    weighted_rows,
-)
+from jaxpolicy.fitting.linear.rounding import merged_tails, rounding_spread
 from jaxpolicy.foundations.checks import as_floats, cast, common_leading_shape, require_trailing
 from jaxpolicy.foundations.numerics.factorisations import psd_root
-from jaxpolicy.foundations.numerics.products import (
-    epsilon,
-    gram,
-    outer,
-    root_sum_square,
-    symmetrize,
-)
-from jaxpolicy.foundations.transforms.lanes import lane_count, select
-from jaxpolicy.foundations.transforms.primitive import BatchedPrimitive
-from jaxpolicy.foundations.transforms.windows import cache_width, map_windows
+from jaxpolicy.foundations.numerics.products import epsilon, outer, root_sum_square, symmetrize
+from jaxpolicy.foundations.transforms.lanes import select
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
 from jaxpolicy.vocabulary.status import describe
 
 # What each merge rounds the root by, in epsilons, with a margin. Less lets a long chain of merges
 # pass for rank; more drops narrow directions from one sooner.
 _MERGE_ROUNDING = 3
-# A summary is made through this many copies of its samples, which a window must hold too.
-_COPIES = 4
 
 
 @jax.tree_util.register_dataclass
@@ -143,20 +121,6 @@ class Moments:
         return f"Moments(count={count}, mean={origin}, cov={cov}, state_dim={self.state_dim})"
 
 
-def moments(
-    x: ArrayLike, u: ArrayLike, weights: ArrayLike | None = None, *, axis_name: Hashable = None
-) -> Moments:
-    """Summarise `x[..., M, n]` and `u[..., M, m]` by their count Σw, mean and covariance.
-
-    Args:
-        weights: `[..., M]`, the number of times that each row counts. A row of weight 0 is absent.
-        axis_name: The `shard_map` or `vmap` axis that the samples are split over, if any. Only
-            summaries cross it.
-    """
-    summary = summarize(checked_samples(x, u, weights))
-    return summary if axis_name is None else merge_across(summary, axis_name)
-
-
 def require_same_sizes(name: str, summary: Moments, n: int, m: int) -> None:
     """Raise unless the summary describes n states and m actions."""
     if not isinstance(summary, Moments):
@@ -170,48 +134,6 @@ def require_same_sizes(name: str, summary: Moments, n: int, m: int) -> None:
             f"`{name}` describes x and u of sizes {found} but needs {(n, m)}. "
             "For dynamics, x is the concatenation of state and action."
         )
-
-
-@jax.jit
-def summarize(samples: Samples) -> Moments:
-    """`moments` of checked samples."""
-    return _in_windows(samples.expanded(samples.batch_shape), len(samples.batch_shape))
-
-
-@jax.jit
-def _summarize(samples: Samples) -> Moments:
-    origin, largest = heaviest(samples)
-    unit = jnp.where(largest > 0, largest, 1)
-    x, u, roots = weighted_rows(samples, origin, None if samples.weights is None else unit)
-    count = samples.total_weight
-    total = jnp.where(count == 0, 1, count) / unit
-    columns, offset = about_mean(jnp.concatenate([x.mT, u.mT], axis=-2), roots, total)
-    scatter = gram(columns)
-    cov = scatter / total[..., None, None]
-    root = root_of(columns, scatter=scatter) * lax.stop_gradient(lax.rsqrt(total))[..., None, None]
-    count = jnp.where(jnp.isfinite(offset).all(-1), count, jnp.nan)
-    (origin, offset), n = _two_parts(origin, offset), samples.x.shape[-1]
-    spread, tails = root_sum_square(root[..., :n, :]), weight_tails(samples, n + 2)
-    exposed = exposed_share(1 - tails[..., 1], tails[..., 1])
-    rounding = rounding_spread(samples.resolution, origin[..., :n], spread, exposed)
-    return Moments(count, samples.rows, origin, offset, cov, root, rounding, tails, n)
-
-
-def _summarize_lanes(samples: Samples, on_cpu: bool) -> Moments:
-    width = cache_width((samples,) * _COPIES, on_cpu)
-    fits = width == lane_count(samples)
-    return _summarize(samples) if fits else map_windows(_summarize, samples, width)
-
-
-def _summary_jvp(samples: Samples, tangents: Samples, _axes: int) -> tuple[Moments, Moments]:
-    summary, linear = jax.linearize(_summarize, samples)
-    # A failed problem must not send NaN back to anything that it shares with the others.
-    return summary, linear(select(jnp.isfinite(summary.count), tangents, 0))
-
-
-_in_windows = BatchedPrimitive(
-    "jaxpolicy_moments", _summarize_lanes, _summarize.eval_shape, _summary_jvp
-)
 
 
 @partial(jax.jit, static_argnames="axis_name")
@@ -250,7 +172,7 @@ def _merge(a: Moments, b: Moments) -> Moments:
     count = a.count + b.count
     share = (b.count / jnp.where(count == 0, 1, count))[..., None]
     gap = (b.origin - a.origin) + (b.offset - a.offset)
-    mean = _two_parts(a.origin, a.offset + share * gap)
+    mean = two_parts(a.origin, a.offset + share * gap)
     share = share[..., None]
     cov = (1 - share) * (a.cov + share * outer(gap, gap)) + share * b.cov
     parts = [(a.root, 1 - share), (b.root, share), (gap[..., None], share * (1 - share))]
@@ -297,7 +219,7 @@ def _imagined_from_policy(policy: LinearGaussian, states: Gaussian) -> Moments:
     return _imagined(policy.joint(states), joint_root(policy, states), policy.K.shape[-1])
 
 
-def _two_parts(origin: Array, offset: Array) -> tuple[Array, Array]:
+def two_parts(origin: Array, offset: Array) -> tuple[Array, Array]:
     """origin + offset, as the nearest float and what rounding to it leaves over."""
     nearest = lax.stop_gradient(origin + offset)
     return nearest, offset - (nearest - origin)
