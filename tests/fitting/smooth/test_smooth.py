@@ -13,24 +13,24 @@ def test_the_smooth_model(rng, dtype):
     step = jax.vmap(lambda x, u: TASKS["pendulum"].step(x, u, 0))
     x, u = rng.uniform(-3, 3, (900, 2)).astype(dtype), rng.normal(size=(900, 1)).astype(dtype)
     truth = step(x, u)
-    observed = truth + 1e-3 * rng.normal(size=x.shape).astype(dtype)
-    model, info = jp.fit_smooth(x[:400], u[:400], observed[:400])
-    errors = np.array(model.mean(x, u) - truth)[400:]
-    assert info.ok and errors.std() < 3e-4
+
+    def fitted():
+        observed = truth + 1e-3 * rng.normal(size=x.shape).astype(dtype)
+        model, info = jp.fit_smooth(x[:400], u[:400], observed[:400])
+        assert info.ok
+        variances = np.diagonal(model.uncertainty(x, u), 0, 1, 2)
+        return model, np.array(model.mean(x, u) - truth)[400:], variances[400:]
+
+    fits = [fitted() for _ in range(10)]
+    model, errors, variances = fits[0]
+    assert errors.std() < 3e-4
     assert_close(model.noise, 1e-6 * np.eye(2), 0.25)
     assert model.lengths[0] * 10 < model.lengths[1:].min()
     expected = jp.linearize(lambda z, t: step(z[None, :2], z[None, 2:])[0], np.hstack([x, u]))
     assert_close(model.linearize(x, u).K, expected.K, 0.01)
-    variances = np.diagonal(model.uncertainty(x, u), 0, 1, 2)[400:]
     assert model.uncertainty([7.0, 0], [0.0])[1, 1] > 1e3 * variances[:, 1].mean()
-
     # One fit's errors all come from a few coefficients, so this ratio varies fivefold between fits.
-    ratios = [np.mean(errors**2 / variances)]
-    for _ in range(9):
-        observed = truth + 1e-3 * rng.normal(size=x.shape).astype(dtype)
-        model, _ = jp.fit_smooth(x[:400], u[:400], observed[:400])
-        variances = np.diagonal(model.uncertainty(x, u), 0, 1, 2)
-        ratios.append(np.mean(((model.mean(x, u) - truth) ** 2 / variances)[400:]))
+    ratios = [np.mean(errors**2 / variances) for _, errors, variances in fits]
     assert np.mean(ratios) > 0.2 and max(ratios) < 3
 
 
