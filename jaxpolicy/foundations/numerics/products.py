@@ -102,7 +102,9 @@ def transposed_product(a: Float[Array, "k i"], b: Float[Array, "k j"]) -> Float[
     if len(a) <= 2:
         return _sum_of_outers(a, b)
     if terms < _PLAIN_TERMS:
-        return fenced_sum(outer(a, b), 0)
+        # Before JAX 0.12 the loop is several calls in either form.
+        short = len(a) <= _SHORT_AXIS // 2 and jax.__version_info__ >= (0, 12)
+        return _written_out(a, b) if short else _reduced(a, b)
     if terms < _LIBRARY_TERMS:
         return lax.platform_dependent(a, b, cpu=in_passes, default=lambda a, b: matmul(a.T, b))
     return matmul(a.T, b)
@@ -111,6 +113,23 @@ def transposed_product(a: Float[Array, "k i"], b: Float[Array, "k j"]) -> Float[
 def congruence(a: Float[Array, "k i"], symmetric: Float[Array, "k k"]) -> Float[Array, "i i"]:
     """aᵀ symmetric a, for one step of a recursion over time."""
     return transposed_product(transposed_product(symmetric, a), a)
+
+
+def _reduced(a: Array, b: Array) -> Array:
+    return fenced_sum(outer(a, b), 0)
+
+
+@jax.custom_jvp
+@jax.jit
+def _written_out(a: Array, b: Array) -> Array:
+    """XLA unrolls only a kernel's innermost loop. Here that is a row, not one entry's sum."""
+    return computed_once(_sum_of_outers(jnp.unstack(a), jnp.unstack(b)))
+
+
+@_written_out.defjvp
+def _written_out_jvp(primals: tuple[Array, Array], tangents: tuple) -> tuple[Array, Array]:
+    # Written out, its transpose would have a pad for each term.
+    return _written_out(*primals), jax.jvp(_reduced, primals, tangents)[1]
 
 
 def _sum_of_outers(a: Iterable[Array], b: Iterable[Array]) -> Array:
