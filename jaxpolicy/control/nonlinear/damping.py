@@ -81,13 +81,17 @@ def first_convex(
     damping: Array,
     exact: Array,
     insist: Array,
+    least: float = 0.0,
 ) -> Attempt:
-    """Repeat `run(damping, exact)`: first without the curvature, unless `insist`, then damped."""
+    """Repeat `run(damping, exact)`: first without the curvature, unless `insist`, then damped.
+
+    Damping that has to rise goes to `least` at once.
+    """
 
     def attempt(last: Attempt) -> Attempt:
         again = last.tries > 0
         drop = again & last.exact & ~insist
-        damping = jnp.where(again & ~drop, raised(last.damping), last.damping)
+        damping = jnp.where(again & ~drop, raised(last.damping).clip(least), last.damping)
         found = run(damping, last.exact & ~drop)
         first = select(again, last.first, found._replace(values=None))
         return Attempt(found, damping, last.exact & ~drop, first, last.tries + 1)

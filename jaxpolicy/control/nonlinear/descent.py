@@ -55,7 +55,8 @@ def descend(task: Task, start: Descent, settings: Settings, newton: bool) -> tup
         confirm = local.small & ~final & ~ended & (tried.damping == 0)
         moving = ~last & ~spent & ~confirm
         new, length, step = moved(task, path, local, final, None, moving)
-        memory = remembered(memory, local, step, length, new.states - path.states)
+        costates = costates_at(local.attempt.found, new.states - path.states)
+        memory = remembered(memory, local, step, length, costates)
         memory = _scheduled(memory, now.memory, local, length) if newton else memory
         converged = final & ~(step.from_saddle & ((length > 0) | ~moving))
         after = counted(now, task, new, memory, local, length, converged, moving)
@@ -101,11 +102,9 @@ def descend_within(task: Task, start: Descent, settings: Settings, newton: bool)
         converged = final & at_rest & (barrier.level <= lowest) & (residual <= accepted)
         tighter = penalty.tightened(barrier, residual, settings.tolerance)
         barrier = select(solved & ~converged, tighter, barrier)
-        costates = memory.costates + share * (
-            costates_at(local.attempt.found, dx) - memory.costates
-        )
-        memory = remembered(memory, local, step, length, dx)
-        memory = memory._replace(costates=costates, barrier=barrier, exact=jnp.bool(newton))
+        change = costates_at(local.attempt.found, dx) - memory.costates
+        memory = remembered(memory, local, step, length, memory.costates + share * change)
+        memory = memory._replace(barrier=barrier, exact=jnp.bool(newton))
         after = counted(now, task, new, memory, local, length, converged, jnp.bool(True))
         return after._replace(stuck=after.stuck | barrier.hopeless)
 

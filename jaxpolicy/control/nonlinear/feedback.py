@@ -90,16 +90,13 @@ class Surroundings(NamedTuple):
         """The pass at the least damping that gives it a minimum."""
         (horizon, n, size), dtype = self.model.dynamics.shape, self.model.slope.dtype
 
-        def rounded(damping: Array) -> Array:
-            return jnp.where(damping > 0, damping * (_FLAT_DAMPING / damp.raised(0 * damping)), 0)
-
         def run(damping: Array, _: Array) -> BackwardPass:
-            found = self.passed(rounded(damping), self.pressed)
+            found = self.passed(damping, self.pressed)
             return found._replace(pivots=found.pivots * (found.has_minimum | (damping > 0)))
 
         start = damp.blank(horizon, n, size - n, dtype), jnp.zeros((), dtype)
-        attempt = damp.first_convex(run, *start, jnp.bool(False), jnp.bool(False))
-        return Gains(attempt.found, rounded(attempt.damping))
+        attempt = damp.first_convex(run, *start, jnp.bool(False), jnp.bool(False), _FLAT_DAMPING)
+        return Gains(attempt.found, attempt.damping)
 
 
 def policy_of(found: BackwardPass, point: Point, temperature: Array | None) -> LinearGaussian:

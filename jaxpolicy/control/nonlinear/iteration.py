@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxpolicy.control.linear.riccati import BackwardPass
 from jaxpolicy.control.nonlinear import damping as damp
 from jaxpolicy.control.nonlinear.barrier import Penalty
-from jaxpolicy.control.nonlinear.model import Model, costates_at, curvature, inside
+from jaxpolicy.control.nonlinear.model import Model, curvature, inside
 from jaxpolicy.control.nonlinear.progress import Descent, Memory, Settings, falls_for_ever
 from jaxpolicy.control.nonlinear.search import Step, rounding, search
 from jaxpolicy.control.nonlinear.task import Path, Task
@@ -81,13 +81,14 @@ def moved(
 ) -> tuple[Path, Array, Step]:
     """The next path, the length of the step to it, and that step."""
     found, size = local.attempt.found, jnp.abs(path.costs).sum()
-    noise, terms = rounding(path, found), penalty and penalty.terms(path.rows)
-    if penalty and terms:
-        size += (jnp.abs(terms.values) + jnp.abs(terms.forces) * penalty.scales.rows).sum()
+    before = 0.0
+    if penalty is not None:
+        before, forces, _ = penalty.terms(path.rows)
+        size += (jnp.abs(before) + jnp.abs(forces) * penalty.scales.rows).sum()
 
     def saved(new: Path) -> Array:
-        rows = terms.values - penalty.terms(new.rows).values if penalty and terms else 0
-        return (path.costs - new.costs).sum() + jnp.sum(rows)
+        after = 0.0 if penalty is None else penalty.terms(new.rows).values
+        return (path.costs - new.costs).sum() + jnp.sum(before - after)
 
     saddle = final & (local.attempt.tries > 1)
     K, k, predicted = lax.cond(
@@ -96,18 +97,18 @@ def moved(
         lambda: (found.K, found.k, _predicted(found)),
     )
     step = Step(K, k, predicted, saddle, saddle & local.may_kick)
-    noise += epsilon(size) * size + jnp.where(saddle, local.negligible, 0)
+    noise = rounding(path, found) + (epsilon(size) * size + jnp.where(saddle, local.negligible, 0))
     wanted &= damp.is_convex(found) & (~saddle | (step.predicted > 0))
     return *search(task, path, step, saved, noise, wanted), step
 
 
-def remembered(memory: Memory, local: Local, step: Step, length: Array, dx: Array) -> Memory:
-    """The memory after a step of this length, which changed the states by dx."""
+def remembered(memory: Memory, local: Local, step: Step, length: Array, costates: Array) -> Memory:
+    """The memory after a step of this length."""
     damping = local.attempt.damping
     damping = jnp.where(length >= _LONG, damp.lowered(damping), damping)
     damping = jnp.where(length < _SHORT, damp.raised(damping), damping)
     return memory._replace(
-        costates=costates_at(local.attempt.found, dx),
+        costates=costates,
         damping=jnp.where(local.small, 0, damping),
         predicted=step.predicted,
         kicked=memory.kicked | step.kick,
