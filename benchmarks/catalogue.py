@@ -5,6 +5,7 @@ Each case is a function of one array, so that it can be jitted, mapped and diffe
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -51,6 +52,14 @@ def catalogue(horizon, count, n, m):
 
     def final(x):
         return jnp.sum(x**2)
+
+    def plan(x0, **options):
+        return jp.ilqr(step, stage, final, x0, jnp.zeros((horizon, m)), **options)[0]
+
+    rules = {
+        "inequality": lambda x, u, t: jnp.where(t > horizon // 2, 0.2 - x[:1], -1),
+        "final_equality": lambda x: x[1:2] - 0.1,
+    }
 
     def squash(x, t):
         return jnp.tanh((A * x).sum(-1))
@@ -214,7 +223,9 @@ def catalogue(horizon, count, n, m):
             policy.K, lambda K: jp.trajectory_kl(with_gain(K), other, dynamics, start)
         ),
         "steady_lqr": Case(A, lambda A: jp.steady_lqr(A, B, cost.Q[0], cost.R[0])[0]),
-        "ilqr": Case(start.mean, lambda x0: jp.ilqr(step, stage, final, x0, 0 * us[0])[0]),
+        "ilqr": Case(start.mean, plan),
+        "ilqr, constraints": Case(start.mean, partial(plan, **rules)),
+        "ilqr, risk": Case(start.mean, partial(plan, **rules, noise=1e-5 * jnp.eye(n), risk=0.05)),
         "kl_step": Case(
             policy.k, lambda k: jp.kl_step(replace(policy, k=k), dynamics, cost, start, 1.0)[0]
         ),

@@ -15,6 +15,7 @@ import jaxpolicy as jp
 REFERENCE = Path(__file__).parents[2] / "shared/reference"
 KINDS = "inequality", "equality", "final_inequality", "final_equality"
 SEEDS = range(100, 105)
+TIMED = 2  # instances of each problem. Under `jit`, each is a program of its own to compile.
 
 
 def ours(problem):
@@ -73,7 +74,7 @@ def family(name, make):
         return progress([name, solved_by, *[""] * 5]), counts, [], []
     times = []
     with jax.enable_x64(True):
-        for problem, fatrop in fatrop_solves:
+        for problem, fatrop in fatrop_solves[:TIMED]:
             x0 = jnp.array(problem.start, float)
             solve, seconds = compiled(ours(problem), x0)
             own = race({0: partial(solve, x0)}, rounds=3)[0]

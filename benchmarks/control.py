@@ -34,7 +34,7 @@ ILQR_SIZES = [  # horizon, pendulums, batch
     (50, 6, 32),
     (40, 2, 256),
 ]
-ARM_LINKS = [2, 4, 7]
+ARM_SIZES = [(2, 1), (4, 1), (7, 1), (3, 16), (6, 16)]  # links, batch
 
 # Each solver's tolerance means something else, so each gets the loosest of these that brings its
 # cost within GAP of the optimum, as a share of the optimum.
@@ -225,11 +225,12 @@ def ilqr():
     for horizon, count, batch in ILQR_SIZES:
         x0 = jnp.array(0.1 * np.random.default_rng(0).normal(size=(batch, 2 * count))).squeeze()
         results.append(ilqr_row("pendulums", pendulums(count), horizon, count, x0))
-    for links in ARM_LINKS:
+    for links, batch in ARM_SIZES:
         # With a goal this near, both solvers find the same local optimum.
         task = arm(links, np.linspace(0.4, 0.8, links).tolist(), optimum=np.nan)
         functions = task.step, task.cost, task.final_cost
-        results.append(ilqr_row("arm", functions, task.horizon, links, task.x0))
+        x0 = task.x0 + 0.05 * np.random.default_rng(0).normal(size=(batch, 2 * links))
+        results.append(ilqr_row("arm", functions, task.horizon, links, x0.squeeze()))
     split = len(ILQR_SIZES)
     parts = {" on pendulums": slice(split), " on arms with a mass matrix": slice(split, None)}
     return summary(["T, n, m, batch", "jaxpolicy", "diffilqrax", *SOLVER_COLUMNS], results, parts)
