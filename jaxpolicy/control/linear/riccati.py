@@ -7,6 +7,7 @@ Each quadratic is one symmetric matrix over (u, x, 1), so a step is two products
 C is twice the stage cost, F maps (u, x, 1) to (x', 1), and V is twice the cost to go.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
@@ -51,7 +52,7 @@ def backward_pass(
     cost: QuadraticCost,
     horizon: int,
     *,
-    damping: Array | None = None,
+    damping: Callable[[Array], Array] | None = None,
     bounds: tuple[Float[Array, "T m"], Float[Array, "T m"]] | None = None,
     held: Bool[Array, "T m"] | None = None,
     with_magnification: bool = False,
@@ -59,7 +60,7 @@ def backward_pass(
     """Minimise a checked cost under x' = jacobian (x, u) + drift.
 
     Args:
-        damping: Adds this multiple of each action's own curvature to it, so has no units.
+        damping: What to add to each action's curvature, given the size of that.
         bounds: Limits on k, which must enclose 0.
         held: Without `bounds`, the actions to keep at 0.
         with_magnification: Also find how much larger the terms of the gains and of the values are,
@@ -85,8 +86,7 @@ def backward_pass(
         weights = jnp.abs(diagonal(value))[:n, None]
         terms_size = (AB[:, n:] ** 2 * weights).sum(0)
         if damping is not None:
-            size = jnp.abs(diagonal(R)) + jnp.abs(diagonal(ahead[:m, :m]))
-            added = damping * jnp.where(size > 0, size, 1)
+            added = damping(jnp.abs(diagonal(R)) + jnp.abs(diagonal(ahead[:m, :m])))
             rows += jnp.eye(*rows.shape, dtype=dtype) * added[:, None]
         curvature, earlier = rows[:, :m], ahead[m:, m:] + _bordered(Q, q, constant)
         if bound is None:

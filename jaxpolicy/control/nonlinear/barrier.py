@@ -113,6 +113,8 @@ class Penalty(NamedTuple):
         anchors, sizes = self.barrier.anchors, self.scales.rows
         # π solves δ π² − (c + δ z̄) π − μ = 0. Each branch is the form that does not cancel.
         shifted, give = (rows + self.give * anchors) / sizes, self.give / sizes
+        # A row with more slack than this cannot change in any digit, and its square may overflow.
+        shifted = jnp.where(self.equal, shifted, shifted.clip(-1 / epsilon(rows)))
         root = jnp.abs(shifted) + jnp.sqrt(shifted**2 + 4 * give * (self.mu / sizes))
         forces = jnp.where(shifted > 0, root / (2 * give), 2 * self.mu / (root * sizes))
         slacks = jnp.where(self.equal, 0, self.mu / forces)
@@ -130,9 +132,10 @@ class Penalty(NamedTuple):
         """The rows' curvature, in the primal-dual form that survives a fall in μ."""
         return 1 / (self.give + jnp.where(self.equal, 0, now.slacks / self.multipliers(now)))
 
-    def residual(self, rows: Array, terms: Terms) -> Float[Array, ""]:
-        """The worst |c + s|, over its scale."""
-        return (jnp.abs(rows + terms.slacks) / self.scales.rows).max()
+    def residual(self, rows: Array | None) -> Float[Array, ""]:
+        """The worst |c + s| over its scale, in the form that does not cancel for a far row."""
+        moved = self.terms(rows).forces - self.barrier.anchors
+        return (jnp.abs(self.give * moved) / self.scales.rows).max()
 
     def stepped(self, now: Terms, change: Array, length: Array) -> Barrier:
         """With the multipliers moved this far along Newton's step, which changes the rows so."""

@@ -19,6 +19,9 @@ _RISE, _FALL = 16.0, 4.0
 # Each action's curvature is raised by this many of its own roundings. Under a very stiff row, that
 # is what keeps the cost to go from losing its sign.
 _ROUNDINGS = 8
+# A pull is at most this many times the action's own curvature. More would freeze one that has
+# hardly moved, and hide a saddle that lies along it.
+_MOST_PULL = 1e3
 
 
 class Attempt(NamedTuple):
@@ -27,7 +30,7 @@ class Attempt(NamedTuple):
     found: BackwardPass
     damping: Float[Array, ""]
     exact: Bool[Array, ""]  # whether it has the curvature of the dynamics
-    first: BackwardPass  # without its values
+    failed: BackwardPass  # the last that had none, without its values
     tries: Int[Array, ""]
 
 
@@ -46,17 +49,22 @@ def damped(model: Model, damping: Array, pull: Array | None, **options: Any) -> 
 
     Without one, that is its own curvature (Marquardt, 1963), which a stiff row would swell.
     """
-    rounding = _ROUNDINGS * epsilon(damping)
-    if pull is None:
-        return model.backward(damping=damping, **options)
-    n = model.dynamics.shape[1]
-    model = model._replace(hessian=model.hessian + jnp.diag(jnp.pad(damping * pull, (n, 0))))
-    return model.backward(damping=rounding + damping * (pull == 0), **options)
+
+    def added(own: Array) -> Array:
+        fallback = jnp.where(own > 0, own, 1)
+        if pull is None:
+            return damping * fallback
+        weight = jnp.where(own > 0, jnp.minimum(pull, _MOST_PULL * own), pull)
+        rounding = _ROUNDINGS * epsilon(own) * fallback
+        return damping * jnp.where(pull > 0, weight, fallback) + rounding
+
+    return model.backward(damping=added, **options)
 
 
 def pull_of(ranges: Float[Array, " m"], scale: Array, horizon: int) -> Float[Array, " m"]:
     """The curvature at which a move through each action's range costs the cost's whole scale."""
-    return scale / horizon * reciprocal_or_zero(ranges) * reciprocal_or_zero(ranges)
+    moves = ranges > float(jnp.finfo(ranges.dtype).tiny) ** 0.25  # less would overflow
+    return scale / horizon * reciprocal_or_zero(ranges * moves) ** 2
 
 
 def blank(horizon: int, n: int, m: int, dtype: jnp.dtype) -> BackwardPass:
@@ -93,8 +101,8 @@ def first_convex(
         drop = again & last.exact & ~insist
         damping = jnp.where(again & ~drop, raised(last.damping).clip(least), last.damping)
         found = run(damping, last.exact & ~drop)
-        first = select(again, last.first, found._replace(values=None))
-        return Attempt(found, damping, last.exact & ~drop, first, last.tries + 1)
+        failed = last.found._replace(values=None)
+        return Attempt(found, damping, last.exact & ~drop, failed, last.tries + 1)
 
     def failing(last: Attempt) -> Array:
         return (last.tries == 0) | (~is_convex(last.found) & (last.damping < MOST_DAMPING))

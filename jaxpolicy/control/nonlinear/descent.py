@@ -18,6 +18,7 @@ from jaxpolicy.control.nonlinear.iteration import (
     blank_pass,
     counted,
     moved,
+    predicted_by,
     remembered,
 )
 from jaxpolicy.control.nonlinear.model import costates_at, expand, joined
@@ -86,15 +87,17 @@ def descend_within(task: Task, start: Descent, settings: Settings, newton: bool)
         run = partial(damp.damped, pull=pull, gaps=path.gaps)
         local = assessed(task, path, memory, model, run, scales.cost, settings, True, newton)
         final = local.small & (memory.damping == 0) & (memory.exact | (not newton))
-        new, length, step = moved(task, path, local, final, penalty, jnp.bool(True))
+        # A saddle is left early: once the rows are stiff, a curved one blocks the way down.
+        flat = final | (jnp.abs(predicted_by(local.attempt.found)) <= penalty.error(memory.barrier))
+        new, length, step = moved(task, path, local, flat, penalty, jnp.bool(True))
         at_rest = ~(step.from_saddle & (length > 0))
 
         # The multipliers follow the model's step, since a stiff row would magnify the rollout's.
-        assert model.normals is not None and new.rows is not None
+        assert model.normals is not None
         dx, du = model.forward(local.attempt.found, jnp.zeros_like(task.x0), path.gaps)
         share = jnp.where(step.from_saddle, 0, length)
         barrier = penalty.stepped(terms, matvec(model.normals, joined(dx, du)), share)
-        residual = penalty.residual(new.rows, penalty.terms(new.rows))
+        residual = penalty.residual(new.rows)
         # Heavy damping makes any step look like the last.
         trusted = (length == 1) & (local.attempt.damping * scales.cost <= 0.1 * barrier.stiffness)
         near = local.small | (step.predicted <= penalty.error(barrier))

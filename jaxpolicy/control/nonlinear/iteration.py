@@ -63,16 +63,17 @@ def assessed(
         passed, blank_pass(path), memory.damping, memory.exact, jnp.bool(insist)
     )
     negligible = jnp.maximum(settings.tolerance * scale, rounding(path, attempt.found))
-    small = (jnp.abs(_predicted(attempt.found)) <= negligible) & damp.is_convex(attempt.found)
+    small = (jnp.abs(predicted_by(attempt.found)) <= negligible) & damp.is_convex(attempt.found)
     small &= jnp.isfinite(negligible) & (True if path.gaps is None else (path.gaps == 0).all())
     # A limit can block the one way down that the pass shows from a saddle, and leave others open.
     touching = jnp.bool(False)
     if task.limits is not None and not task.constrained:
-        touching = attempt.first.free & (inside(task, path.actions) != path.actions)
+        touching = attempt.failed.free & (inside(task, path.actions) != path.actions)
     return Local(attempt, scale, negligible, small, touching.any() & ~memory.kicked)
 
 
-def _predicted(found: BackwardPass) -> Array:
+def predicted_by(found: BackwardPass) -> Array:
+    """The decrease in the cost that a pass predicts."""
     return -0.5 * found.values[0, -1, -1]
 
 
@@ -93,8 +94,8 @@ def moved(
     saddle = final & (local.attempt.tries > 1)
     K, k, predicted = lax.cond(
         saddle,
-        lambda: damp.negative_curvature(local.attempt.first, local.scale + size),
-        lambda: (found.K, found.k, _predicted(found)),
+        lambda: damp.negative_curvature(local.attempt.failed, local.scale + size),
+        lambda: (found.K, found.k, predicted_by(found)),
     )
     step = Step(K, k, predicted, saddle, saddle & local.may_kick)
     noise = rounding(path, found) + (epsilon(size) * size + jnp.where(saddle, local.negligible, 0))

@@ -65,12 +65,12 @@ class Task(NamedTuple):
         parts = [self.constraints[k](x, u, t) for k in STAGE_KINDS if k in self.constraints]
         if self.limits is not None:
             parts += [self.limits[0][t] - u, u - self.limits[1][t]] * len(self._limit_kinds)
-        return self._completed(parts, t)
+        return self._completed(parts, t, final=False)
 
     def final_rows(self, x: Array) -> Float[Array, " p"]:
         """The rows of the last state."""
         parts = [self.constraints[k](x) for k in FINAL_KINDS if k in self.constraints]
-        return self._completed(parts, -1)
+        return self._completed(parts, -1, final=True)
 
     def rows(self, states: Array, actions: Array) -> Float[Array, "T+1 p"]:
         """All the rows along a trajectory."""
@@ -94,10 +94,12 @@ class Task(NamedTuple):
     def _limit_kinds(self) -> tuple[str, ...]:
         return ("limits",) if self.backoff is None else ("limits", "margins")
 
-    def _completed(self, parts: list[Array], t: Array | int) -> Array:
+    def _completed(self, parts: list[Array], t: Array | int, final: bool) -> Array:
         padding = jnp.full(self.width - sum(map(len, parts)), -1, self.x0.dtype)
         rows = jnp.concatenate([*parts, padding])
-        rows = jnp.where(rows == -jnp.inf, -1, rows)  # a side without a limit is padding too
+        # A side without a bound is padding too, whether that is written as inf or as 1e20.
+        unbounded = rows < -(float(jnp.finfo(rows.dtype).max) ** 0.4)
+        rows = jnp.where(unbounded & ~self.are(1, *EQUALITIES)[int(final)], -1, rows)
         return rows if self.backoff is None else rows + self.backoff[t]
 
 
