@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from jaxpolicy.control.nonlinear.model import Model
 from jaxpolicy.control.nonlinear.scales import Scales, measure
@@ -36,8 +36,11 @@ _HARD = 1e-6
 _FIRST_SHARE = 0.03
 # No multiplier falls by more than this factor in one step.
 _BOUNDARY = 0.01
-# After this many rises in stiffness that achieve nothing, the constraints cannot be met.
-_MOST_STALLS = 5
+# After the first number of rises in stiffness that achieve nothing, the constraints are in doubt.
+# After the second they cannot be met.
+_SOME_STALLS, _MOST_STALLS = 2, 5
+# While the cost pulls harder on the path than the rows do, a stall counts for only this much.
+_WEAK_STALL = 0.25
 
 
 class Barrier(NamedTuple):
@@ -50,7 +53,7 @@ class Barrier(NamedTuple):
     stiffness: Float[Array, ""]  # twice the cost of breaking a row by its whole scale
     residual: Float[Array, ""]  # the worst |c + s| over its scale, when the anchors last moved
     scale: Float[Array, ""]  # the cost's, then
-    stalls: Int[Array, ""]
+    stalls: Float[Array, ""]
 
     @classmethod
     def first(cls, task: Task, horizon: int, size: int) -> "Barrier":
@@ -58,7 +61,7 @@ class Barrier(NamedTuple):
         dtype = task.x0.dtype
         rows, one = jnp.zeros((horizon + 1, task.width), dtype), jnp.ones((), dtype)
         level = _FIRST_LEVEL * one
-        return cls(rows, rows, jnp.zeros(size, dtype), level, 0 * one, one, 0 * one, jnp.int32(0))
+        return cls(rows, rows, jnp.zeros(size, dtype), level, 0 * one, one, 0 * one, 0 * one)
 
     def loosened(self, level: Array | float) -> "Barrier":
         """Ready for a problem that differs by about this share of its scales."""
@@ -68,6 +71,11 @@ class Barrier(NamedTuple):
             residual=jnp.maximum(self.residual, level),
             stalls=0 * self.stalls,
         )
+
+    @property
+    def doubtful(self) -> Bool[Array, ""]:
+        """Whether more stiffness has stopped helping."""
+        return self.stalls >= _SOME_STALLS
 
     @property
     def hopeless(self) -> Bool[Array, ""]:
@@ -104,7 +112,14 @@ class Penalty(NamedTuple):
         give = shares.astype(stiffness.dtype) * scales.rows * (scales.rows / stiffness)
         count = int(task.are(horizon, "limits", *TIGHTENED).sum())
         mu, equal = barrier.level * scales.cost / max(count, 1), task.are(horizon, *EQUALITIES)
-        barrier = barrier._replace(ranges=scales.ranges, stiffness=stiffness)
+        # What was learned at a far smaller scale would now pull a row through more than its own.
+        most = scales.rows / give
+        barrier = barrier._replace(
+            multipliers=barrier.multipliers.clip(-2 * most, 2 * most),
+            anchors=barrier.anchors.clip(-most, most),
+            ranges=scales.ranges,
+            stiffness=stiffness,
+        )
         return cls(barrier, scales, jnp.asarray(equal), give, mu, count)
 
     def terms(self, rows: Float[Array, "T+1 p"] | None) -> Terms:
@@ -113,11 +128,10 @@ class Penalty(NamedTuple):
         anchors, sizes = self.barrier.anchors, self.scales.rows
         # π solves δ π² − (c + δ z̄) π − μ = 0. Each branch is the form that does not cancel.
         shifted, give = (rows + self.give * anchors) / sizes, self.give / sizes
-        # A row with more slack than this cannot change in any digit, and its square may overflow.
-        shifted = jnp.where(self.equal, shifted, shifted.clip(-1 / epsilon(rows)))
         root = jnp.abs(shifted) + jnp.sqrt(shifted**2 + 4 * give * (self.mu / sizes))
         forces = jnp.where(shifted > 0, root / (2 * give), 2 * self.mu / (root * sizes))
-        slacks = jnp.where(self.equal, 0, self.mu / forces)
+        slacks = jnp.where(shifted > 0, self.mu / forces, root * sizes / 2)
+        slacks = jnp.where(self.equal, 0, slacks)
         forces = jnp.where(self.equal, shifted / give, forces)
         values = 0.5 * self.give * (forces - anchors) * (forces + anchors)
         values -= self.mu * jnp.log(jnp.where(self.equal, 1, slacks / sizes))
@@ -149,8 +163,10 @@ class Penalty(NamedTuple):
         moved = barrier.multipliers - barrier.anchors
         return self.inequalities * self.mu + (self.give * moved * moved).sum()
 
-    def tightened(self, barrier: Barrier, residual: Array, tolerance: Array) -> Barrier:
-        """The next problem, once this one is nearly solved with such a residual."""
+    def tightened(
+        self, barrier: Barrier, residual: Array, broken: Array, tolerance: Array
+    ) -> Barrier:
+        """The next problem, once this one is nearly solved with such a residual and violations."""
         scale, level = self.scales.cost, barrier.level
         last_level, accepted = final_accuracy(tolerance)
         lower = barrier._replace(
@@ -161,9 +177,10 @@ class Penalty(NamedTuple):
         )
         # While the cost's scale grows, the stiffness was too small to say anything.
         stalled = (residual > 0.9 * barrier.residual) & (scale < 2 * barrier.scale)
-        stiffer = barrier._replace(
-            stiffness=_STIFFENING * barrier.stiffness, stalls=stalled * (barrier.stalls + 1)
-        )
+        stalled &= (broken > accepted * self.scales.rows).any()
+        strong = (jnp.abs(barrier.multipliers) * self.scales.reach).sum() > _FIRST_STIFFNESS * scale
+        stalls = stalled * (barrier.stalls + jnp.where(strong, 1, _WEAK_STALL))
+        stiffer = barrier._replace(stiffness=_STIFFENING * barrier.stiffness, stalls=stalls)
         close = residual <= jnp.maximum(_WANTED_FALL * barrier.residual, level).clip(accepted)
         chosen = select(close, lower, stiffer)
         return chosen._replace(anchors=barrier.multipliers, residual=residual, scale=scale)

@@ -82,18 +82,21 @@ def descend_within(task: Task, start: Descent, settings: Settings, newton: bool)
         model = expand(task, path.states, path.actions)
         penalty = Penalty.of(task, memory.barrier, path, model)
         terms, scales = penalty.terms(path.rows), penalty.scales
+        memory = memory._replace(barrier=penalty.barrier)
         model = model.with_rows(terms.forces, penalty.weights(terms))
         pull = damp.pull_of(scales.ranges[n:], scales.cost, horizon)
         run = partial(damp.damped, pull=pull, gaps=path.gaps)
         local = assessed(task, path, memory, model, run, scales.cost, settings, True, newton)
         final = local.small & (memory.damping == 0) & (memory.exact | (not newton))
         # A saddle is left early: once the rows are stiff, a curved one blocks the way down.
-        flat = final | (jnp.abs(predicted_by(local.attempt.found)) <= penalty.error(memory.barrier))
+        flat = final | (
+            jnp.abs(predicted_by(local.attempt.found)) <= penalty.error(penalty.barrier)
+        )
         new, length, step = moved(task, path, local, flat, penalty, jnp.bool(True))
         at_rest = ~(step.from_saddle & (length > 0))
 
         # The multipliers follow the model's step, since a stiff row would magnify the rollout's.
-        assert model.normals is not None
+        assert model.normals is not None and new.rows is not None
         dx, du = model.forward(local.attempt.found, jnp.zeros_like(task.x0), path.gaps)
         share = jnp.where(step.from_saddle, 0, length)
         barrier = penalty.stepped(terms, matvec(model.normals, joined(dx, du)), share)
@@ -103,7 +106,9 @@ def descend_within(task: Task, start: Descent, settings: Settings, newton: bool)
         near = local.small | (step.predicted <= penalty.error(barrier))
         solved = (final | (trusted & near)) & at_rest
         converged = final & at_rest & (barrier.level <= lowest) & (residual <= accepted)
-        tighter = penalty.tightened(barrier, residual, settings.tolerance)
+        tighter = penalty.tightened(
+            barrier, residual, task.violations(new.rows), settings.tolerance
+        )
         barrier = select(solved & ~converged, tighter, barrier)
         change = costates_at(local.attempt.found, dx) - memory.costates
         memory = remembered(memory, local, step, length, memory.costates + share * change)

@@ -48,6 +48,14 @@ class Descent(NamedTuple):
     converged: Bool[Array, ""]
     stuck: Bool[Array, ""]
 
+    @property
+    def infeasible(self) -> Bool[Array, ""]:
+        """Whether more stiffness has stopped bringing the path nearer to the constraints."""
+        barrier = self.memory.barrier
+        if barrier is None:
+            return jnp.bool(False)
+        return barrier.doubtful | (self.stuck & (barrier.stalls > 0))
+
     def recorded(self, task: Task) -> "Descent":
         """With the path in the history. The last entry serves all later iterations."""
         entry = jnp.stack([self.path.costs.sum(), self.path.violation(task)])

@@ -19,7 +19,8 @@ class Scales(NamedTuple):
 
     ranges: Float[Array, " n+m"]
     cost: Float[Array, ""]
-    rows: Float[Array, "T+1 p"]
+    reach: Float[Array, "T+1 p"]
+    rows: Float[Array, "T+1 p"]  # that, or the violation if it is greater
 
 
 def cost_scale(model: Model, ranges: Float[Array, " n+m"]) -> Float[Array, ""]:
@@ -49,8 +50,13 @@ def measure(
     # A range that is only rounding would ask for more digits than there are.
     least = jnp.maximum(least, jnp.maximum(share, epsilon(sizes) ** (1 / 3)) * sizes)
     ranges = jnp.maximum(extent(path), least)
-    rows = jnp.maximum(task.violations(path.rows), matvec(jnp.abs(model.normals), ranges))
-    rows = largest_over_steps(rows)
+    reach = matvec(jnp.abs(model.normals), ranges)
+    rows = largest_over_steps(jnp.maximum(task.violations(path.rows), reach))
     rows = jnp.where(rows > 0, rows, jnp.where(path.rows != 0, jnp.abs(path.rows), 1))
-    cost = cost_scale(model, ranges)
-    return Scales(ranges, jnp.where(cost > 0, cost, 1), rows)
+    # At rest on a goal at 0 every range vanishes. The floors keep the barrier's terms in range.
+    tiny = float(jnp.finfo(rows.dtype).tiny)
+    rows = jnp.maximum(rows, epsilon(rows) * jnp.abs(path.rows)).clip(tiny**0.3)
+    varies = ((model.slope != 0) & (ranges > 0)).any()
+    return Scales(
+        ranges, jnp.where(varies, cost_scale(model, ranges).clip(tiny**0.6), 1), reach, rows
+    )

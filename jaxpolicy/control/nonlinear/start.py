@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 from jaxtyping import Float
@@ -21,6 +22,8 @@ from jaxpolicy.foundations.transforms.lanes import all_finite, select
 
 # Under a barrier, a first action stands this share of its size or its limits' width inside them.
 _CLEARANCE = 0.01
+# A second attempt moves each action by up to this share. Less may fall back to where it was.
+_SHAKE = 0.2
 
 
 class Guess(NamedTuple):
@@ -54,16 +57,21 @@ class Inputs(NamedTuple):
         return valid
 
 
-def begin(inputs: Inputs) -> tuple[Task, WarmStart, Path]:
-    """The task with its first backoff, the guess in full, and the path that this leads to."""
-    (task, start), cold = _completed(inputs), isinstance(inputs.guess, Guess)
+def begin(inputs: Inputs, afresh: Array | None) -> tuple[Task, WarmStart, Path]:
+    """The task with its first backoff, the guess in full, and the path that this leads to.
+
+    `afresh` shakes the actions, and forgets all else that a warm start has learned.
+    """
+    (task, start), cold = _completed(inputs, afresh), isinstance(inputs.guess, Guess)
     if cold and start.gaps is not None:  # rolling that out would magnify its rounding
         return task, start, evaluated(task, start.states, start.actions, start.gaps)
-    bounds = _first_bounds(task, start.actions) if cold else task.limits
+    bounds, barrier = _first_bounds(task, start.actions), start.memory.barrier
+    if not cold and barrier is not None:
+        bounds = select(barrier.multipliers.any(), task.limits, bounds)
     return task, start, follow(task, start.states, start.actions, start.K, start.gaps, bounds)
 
 
-def _completed(inputs: Inputs) -> tuple[Task, WarmStart]:
+def _completed(inputs: Inputs, afresh: Array | None) -> tuple[Task, WarmStart]:
     task, guess = inputs.task, inputs.guess
     horizon, m = (guess.k if isinstance(guess, Guess) else guess.actions).shape
     n, dtype = len(task.x0), task.x0.dtype
@@ -76,14 +84,19 @@ def _completed(inputs: Inputs) -> tuple[Task, WarmStart]:
         shapes = partial(jax.tree.map, jnp.shape)
         if shapes((guess.memory, guess.tightening)) != shapes((memory, tightening)):
             guess = replace(guess, memory=memory, tightening=tightening)  # of other constraints
+        if afresh is not None:
+            actions = _shaken(task, guess.actions, afresh)
+            fresh = replace(guess, actions=actions, memory=memory, tightening=tightening)
+            guess = select(afresh, fresh, guess)
         return task._replace(backoff=guess.tightening and guess.tightening.backoff), guess
     K, k, states = guess
     # That is what a failed call returns, and in MPC it must not fail all the later ones.
     K, k = select(~(jnp.isnan(k).all() & jnp.isnan(K).all()), (K, k), 0)
     if states is None:
+        k = _shaken(task, k, afresh)
         return task, WarmStart(jnp.zeros((horizon + 1, n), dtype), k, K, None, tightening, memory)
     states = states.at[0].set(task.x0)
-    actions = k + matvec(K, states[:-1])
+    actions = _shaken(task, k + matvec(K, states[:-1]), afresh)
     bounds = _first_bounds(task, actions)
     actions = actions if bounds is None else jnp.clip(actions, *bounds)
     return task, WarmStart(states, actions, K, task.gaps(states, actions), tightening, memory)
@@ -92,7 +105,18 @@ def _completed(inputs: Inputs) -> tuple[Task, WarmStart]:
 def _first_bounds(task: Task, actions: Array) -> tuple[Array, Array] | None:
     if task.limits is None or not task.constrained:
         return task.limits
-    low, high = task.limits
-    size = jnp.abs(jnp.clip(actions, low, high)).max(0).clip(1)
-    margin = _CLEARANCE * jnp.minimum(high - low, size)
+    (low, high), margin = task.limits, _CLEARANCE * _sizes(task, actions)
     return low + margin, high - margin
+
+
+def _shaken(task: Task, actions: Array, wanted: Array | None) -> Array:
+    if wanted is None:
+        return actions
+    pattern = np.random.default_rng(0).uniform(-_SHAKE, _SHAKE, actions.shape).astype(actions.dtype)
+    return jnp.where(wanted, actions + pattern * _sizes(task, actions), actions)
+
+
+def _sizes(task: Task, actions: Array) -> Array:
+    """Each action's size, which is taken to be 1 or more, or else the width of its limits."""
+    low, high = task.limits or (-jnp.inf, jnp.inf)
+    return jnp.minimum(high - low, jnp.abs(jnp.clip(actions, low, high)).max(0).clip(1))
