@@ -89,7 +89,8 @@ def descend_with_risk(
         around, springs = Surroundings.of(tight, point, risk), last.tightening.springs
         assert around.springs is not None and around.usual is not None
         # Without a backoff, an active row would ask for the stiffest spring there is.
-        share = rough * last.needed.any() * last.share
+        # Rows that a backoff has closed may open again under stiffer ones.
+        share = (rough | descent.stuck) * last.needed.any() * last.share
         ratio = (around.springs + around.usual) / (springs + around.usual)
         springs = ((springs + around.usual) * ratio**share - around.usual).clip(0)
         springs = jnp.where(task.are(horizon, *TIGHTENED), springs, around.springs)
@@ -99,8 +100,9 @@ def descend_with_risk(
         sizes = largest_over_steps(jnp.maximum(needed, last.needed))
         miss = (jnp.abs(needed - last.needed) * reciprocal_or_zero(sizes)).max()
         share = last.share * jnp.where(miss > last.miss, _CAUTION, 1)
-        done = descent.converged & ~rough & (miss <= accuracy)
-        descent = descent._replace(converged=done, stuck=descent.stuck & (~rough | first))
+        settled = ~rough & (miss <= accuracy)
+        done = descent.converged & settled
+        descent = descent._replace(converged=done, stuck=descent.stuck & (settled | first))
         tightening = Tightening(last.needed, springs)
         return Round(descent, gains, tightening, needed, miss, share, last.rounds + 1)
 
