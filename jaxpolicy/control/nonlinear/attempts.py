@@ -23,6 +23,9 @@ from jaxpolicy.foundations.transforms.lanes import all_finite
 
 # Violations within this share of each other are as good as equal.
 _TIE = 0.01
+# A second attempt starts this many times as stiff as its cost varies, or the cost would pull it
+# straight back to rest. More takes short steps for longer.
+_FIRMNESS = 1e4
 
 
 class Outcome(NamedTuple):
@@ -71,7 +74,12 @@ def _attempt(
     newton: bool,
 ) -> Outcome:
     (task, start, path), risk, no = begin(inputs, afresh), inputs.in_deviations(), jnp.bool(False)
-    descent = Descent(path, start.memory, iterations, history, no, no).recorded(task)
+    memory, stages = start.memory, path.costs[:-1]
+    if afresh is not None and memory.barrier is not None:
+        firm = _FIRMNESS * jnp.abs(stages - stages.mean()).sum()
+        stiffness = jnp.where(afresh, firm, memory.barrier.stiffness)
+        memory = memory._replace(barrier=memory.barrier._replace(stiffness=stiffness))
+    descent = Descent(path, memory, iterations, history, no, no).recorded(task)
     valid = all_finite(path) & inputs.sensible()
     settings = inputs.settings._replace(max_iterations=inputs.settings.max_iterations * valid)
     gains, tightening = None, start.tightening

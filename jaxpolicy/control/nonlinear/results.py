@@ -81,7 +81,7 @@ class ILQRInfo(Info):
         value: `[T+1, n, n]`, its Hessian in the model that the gains come from.
         saturated: `[T, m]`, which actions are held at a limit. They have no feedback.
         damping: The regularisation in the returned gains, which has no units. It is 0 unless their
-            model is not convex.
+            model is not strictly convex.
         violation: The most by which a constraint is broken, in its own units. Until the gaps of a
             guess of the states are closed, they count too.
         multipliers: For each kind of constraint that was given, by its argument's name, `[T, rows]`
@@ -120,6 +120,7 @@ class ILQRInfo(Info):
         Status.INFEASIBLE: (
             "no trajectory near this one meets the constraints, and the largest multipliers show "
             "which conflict. Relax those, or try another guess or states=. If x0 itself breaks a "
-            "constraint, switch that row off at the first steps with jnp.where."
+            "constraint, switch that row off at the first steps with jnp.where. Under a risk, the "
+            "noise may spread the state wider than the constraints allow."
         ),
     }

@@ -34,9 +34,7 @@ def _solve(inputs: Inputs, newton: bool, entries: int) -> tuple[LinearGaussian, 
     open_loop = LinearGaussian(jnp.zeros_like(policy.K), path.actions, jnp.zeros_like(policy.cov))
     policy, valid = select(all_finite(policy), policy, open_loop), valid & ~falls_for_ever(path)
     if task.constrained:  # multipliers that grew without end would mislead the next call
-        memory = select(
-            descent.stuck | descent.infeasible, Memory.first(task, *path.actions.shape), memory
-        )
+        memory = select(descent.stuck, Memory.first(task, *path.actions.shape), memory)
     resumed = WarmStart(path.states, path.actions, policy.K, path.gaps, tightening, memory)
     last = jnp.stack([path.costs.sum(), violation])
     history = History(*select(jnp.arange(len(history)) < iterations, history, last[None]).T)
