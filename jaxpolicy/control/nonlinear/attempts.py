@@ -56,7 +56,9 @@ def best_outcome(inputs: Inputs, newton: bool, entries: int) -> tuple[Task, Outc
     def going(carry: tuple[Outcome, Array]) -> Array:
         (_, valid, descent, *_), count = carry
         again = valid & descent.stuck & (descent.iterations < inputs.settings.max_iterations)
-        return (count == 0) | ((count == 1) & again & ~falls_for_ever(descent.path))
+        return (count == 0) | (
+            (count == 1) & again & ~descent.converged & ~falls_for_ever(descent.path)
+        )
 
     like = jax.eval_shape(attempt, iterations, history, jnp.bool(False))
     found = lax.while_loop(going, advance, (jax.tree.map(jnp.zeros_like, like), iterations))[0]

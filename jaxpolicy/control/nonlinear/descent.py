@@ -89,10 +89,8 @@ def descend_within(task: Task, start: Descent, settings: Settings, newton: bool)
         local = assessed(task, path, memory, model, run, scales.cost, settings, True, newton)
         final = local.small & (memory.damping == 0) & (memory.exact | (not newton))
         # A saddle is left early: once the rows are stiff, a curved one blocks the way down.
-        flat = final | (
-            jnp.abs(predicted_by(local.attempt.found)) <= penalty.error(penalty.barrier)
-        )
-        new, length, step = moved(task, path, local, flat, penalty, jnp.bool(True))
+        flat = jnp.abs(predicted_by(local.attempt.found)) <= penalty.error(penalty.barrier)
+        new, length, step = moved(task, path, local, final | flat, penalty, jnp.bool(True))
         at_rest = ~(step.from_saddle & (length > 0))
 
         # The multipliers follow the model's step, since a stiff row would magnify the rollout's.
@@ -106,9 +104,8 @@ def descend_within(task: Task, start: Descent, settings: Settings, newton: bool)
         near = local.small | (step.predicted <= penalty.error(barrier))
         solved = (final | (trusted & near)) & at_rest
         converged = final & at_rest & (barrier.level <= lowest) & (residual <= accepted)
-        tighter = penalty.tightened(
-            barrier, residual, task.violations(new.rows), settings.tolerance
-        )
+        broken = task.violations(new.rows)
+        tighter = penalty.tightened(barrier, residual, broken, settings.tolerance)
         barrier = select(solved & ~converged, tighter, barrier)
         change = costates_at(local.attempt.found, dx) - memory.costates
         memory = remembered(memory, local, step, length, memory.costates + share * change)

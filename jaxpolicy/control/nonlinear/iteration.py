@@ -78,9 +78,12 @@ def predicted_by(found: BackwardPass) -> Array:
 
 
 def moved(
-    task: Task, path: Path, local: Local, final: Array, penalty: Penalty | None, wanted: Array
+    task: Task, path: Path, local: Local, flat: Array, penalty: Penalty | None, wanted: Array
 ) -> tuple[Path, Array, Step]:
-    """The next path, the length of the step to it, and that step."""
+    """The next path, the length of the step to it, and that step.
+
+    If the path is `flat` and its model had no minimum, the step follows the negative curvature.
+    """
     found, size = local.attempt.found, jnp.abs(path.costs).sum()
     before = 0.0
     if penalty is not None:
@@ -91,7 +94,7 @@ def moved(
         after = 0.0 if penalty is None else penalty.terms(new.rows).values
         return (path.costs - new.costs).sum() + jnp.sum(before - after)
 
-    saddle = final & (local.attempt.tries > 1)
+    saddle = flat & (local.attempt.tries > 1)
     K, k, predicted = lax.cond(
         saddle,
         lambda: damp.negative_curvature(local.attempt.failed, local.scale + size),

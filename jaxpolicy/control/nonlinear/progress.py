@@ -28,6 +28,7 @@ class Memory(NamedTuple):
     predicted: Float[Array, ""]  # by the last step
     wait: Int[Array, ""]  # the iterations until that is worth trying again
     kicked: Bool[Array, ""]  # whether a step uphill from a saddle has been taken
+    spoilt: Bool[Array, ""]  # whether the call got stuck, so that all this would mislead the next
 
     @classmethod
     def first(cls, task: Task, horizon: int, m: int) -> "Memory":
@@ -35,7 +36,8 @@ class Memory(NamedTuple):
         n, zero = len(task.x0), jnp.zeros((), task.x0.dtype)
         barrier = Barrier.first(task, horizon, n + m) if task.constrained else None
         costates = jnp.zeros((horizon + 1, n), zero.dtype)
-        return cls(costates, barrier, zero, jnp.bool(False), zero, jnp.int32(0), jnp.bool(False))
+        no = jnp.bool(False)
+        return cls(costates, barrier, zero, no, zero, jnp.int32(0), no, no)
 
 
 class Descent(NamedTuple):

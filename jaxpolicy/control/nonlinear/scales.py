@@ -57,6 +57,5 @@ def measure(
     tiny = float(jnp.finfo(rows.dtype).tiny)
     rows = jnp.maximum(rows, epsilon(rows) * jnp.abs(path.rows)).clip(tiny**0.3)
     varies = ((model.slope != 0) & (ranges > 0)).any()
-    return Scales(
-        ranges, jnp.where(varies, cost_scale(model, ranges).clip(tiny**0.6), 1), reach, rows
-    )
+    cost = jnp.where(varies, cost_scale(model, ranges).clip(tiny**0.6), 1)
+    return Scales(ranges, cost, reach, rows)

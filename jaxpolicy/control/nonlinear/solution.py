@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxpolicy.control.nonlinear.attempts import best_outcome
 from jaxpolicy.control.nonlinear.derivatives import tangent
 from jaxpolicy.control.nonlinear.feedback import Point, policy_of
-from jaxpolicy.control.nonlinear.progress import Memory, falls_for_ever
+from jaxpolicy.control.nonlinear.progress import falls_for_ever
 from jaxpolicy.control.nonlinear.results import History, ILQRInfo, WarmStart
 from jaxpolicy.control.nonlinear.start import Inputs
 from jaxpolicy.foundations.transforms.lanes import all_finite, select
@@ -16,9 +16,8 @@ from jaxpolicy.vocabulary.status import Status, first_status
 
 
 def _solve(inputs: Inputs, newton: bool, entries: int) -> tuple[LinearGaussian, ILQRInfo]:
-    task, (start, valid, descent, violation, gains, tightening) = best_outcome(
-        inputs, newton, entries
-    )
+    task, outcome = best_outcome(inputs, newton, entries)
+    start, valid, descent, violation, gains, tightening = outcome
     assert gains is not None
     path, memory, iterations, history = descent[:4]
     point = Point.of(descent)._replace(costates=gains.found.values[:, :-1, -1])
@@ -33,8 +32,7 @@ def _solve(inputs: Inputs, newton: bool, entries: int) -> tuple[LinearGaussian, 
     # A path on which a derivative is not finite is still the best so far: give it without feedback.
     open_loop = LinearGaussian(jnp.zeros_like(policy.K), path.actions, jnp.zeros_like(policy.cov))
     policy, valid = select(all_finite(policy), policy, open_loop), valid & ~falls_for_ever(path)
-    if task.constrained:  # multipliers that grew without end would mislead the next call
-        memory = select(descent.stuck, Memory.first(task, *path.actions.shape), memory)
+    memory = memory._replace(spoilt=descent.stuck & ~descent.converged)
     resumed = WarmStart(path.states, path.actions, policy.K, path.gaps, tightening, memory)
     last = jnp.stack([path.costs.sum(), violation])
     history = History(*select(jnp.arange(len(history)) < iterations, history, last[None]).T)

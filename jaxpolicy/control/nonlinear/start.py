@@ -66,7 +66,7 @@ def begin(inputs: Inputs, afresh: Array | None) -> tuple[Task, WarmStart, Path]:
     if cold and start.gaps is not None:  # rolling that out would magnify its rounding
         return task, start, evaluated(task, start.states, start.actions, start.gaps)
     bounds, barrier = _first_bounds(task, start.actions), start.memory.barrier
-    if not cold and barrier is not None:
+    if not cold and barrier is not None:  # only a fresh barrier needs room
         bounds = select(barrier.multipliers.any(), task.limits, bounds)
     return task, start, follow(task, start.states, start.actions, start.K, start.gaps, bounds)
 
@@ -84,10 +84,10 @@ def _completed(inputs: Inputs, afresh: Array | None) -> tuple[Task, WarmStart]:
         shapes = partial(jax.tree.map, jnp.shape)
         if shapes((guess.memory, guess.tightening)) != shapes((memory, tightening)):
             guess = replace(guess, memory=memory, tightening=tightening)  # of other constraints
-        if afresh is not None:
-            actions = _shaken(task, guess.actions, afresh)
-            fresh = replace(guess, actions=actions, memory=memory, tightening=tightening)
-            guess = select(afresh, fresh, guess)
+        forget = guess.memory.spoilt | (False if afresh is None else afresh)
+        memory, tightening = select(forget, (memory, tightening), (guess.memory, guess.tightening))
+        actions = _shaken(task, guess.actions, afresh)
+        guess = replace(guess, actions=actions, memory=memory, tightening=tightening)
         return task._replace(backoff=guess.tightening and guess.tightening.backoff), guess
     K, k, states = guess
     # That is what a failed call returns, and in MPC it must not fail all the later ones.
