@@ -79,7 +79,7 @@ def backward_pass(
             always if given is None else given for always, given in zip(terms, now, strict=True)
         )
         F = jnp.block([[AB[:, n:], AB[:, :n], c[:, None]], [jnp.eye(1, m + n + 1, m + n, dtype)]])
-        ahead = congruence(F, value)
+        ahead = congruence(F, value, unroll=True)
         rows = ahead[:m] + jnp.concatenate([symmetrize(R), S.T, r[:, None]], axis=1)
         # A cost to go that is huge along a mode that no action reaches leaves only rounding in
         # BᵀPB. This is the size of the terms that it was summed from.
@@ -97,9 +97,9 @@ def backward_pass(
             gain, pivots = minimiser(rows)
         else:
             gain, pivots, free, curvature = solve_within(rows, *bound)
-            slope = rows[:, m:] + transposed_product(rows[:, :m], gain)  # 0 for a free action
-            earlier += transposed_product(gain, slope)
-        earlier += transposed_product(rows[:, m:], gain)
+            slope = rows[:, m:] + transposed_product(rows[:, :m], gain, unroll=True)  # 0 if free
+            earlier += transposed_product(gain, slope, unroll=True)
+        earlier += transposed_product(rows[:, m:], gain, unroll=True)
         clear = pivots > epsilon(rows) ** (2 / 3) * (terms_size + jnp.abs(diagonal(R)))
         if worst is not None:
             of_states = (AB[:, :n] ** 2 * weights).sum(0)

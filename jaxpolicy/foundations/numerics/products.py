@@ -89,8 +89,13 @@ def sum_of_products(a: Float[Array, "k ..."], b: Float[Array, "k ..."]) -> Float
     return computed_once(functools.reduce(lax.add, terms))
 
 
-def transposed_product(a: Float[Array, "k i"], b: Float[Array, "k j"]) -> Float[Array, "i j"]:
-    """aᵀ b, in plain arithmetic up to the size where a library's speed outweighs that."""
+def transposed_product(
+    a: Float[Array, "k i"], b: Float[Array, "k j"], unroll: bool = False
+) -> Float[Array, "i j"]:
+    """aᵀ b, in plain arithmetic up to the size where a library's speed outweighs that.
+
+    To `unroll` a small one makes it faster at most sizes, and slower to trace and to compile.
+    """
 
     def in_passes(a: Array, b: Array) -> Array:
         first = (len(a) - 1) % _TERMS_PER_PASS + 1
@@ -103,16 +108,18 @@ def transposed_product(a: Float[Array, "k i"], b: Float[Array, "k j"]) -> Float[
         return _sum_of_outers(a, b)
     if terms < _PLAIN_TERMS:
         # Before JAX 0.12 the loop is several calls in either form.
-        short = len(a) <= _SHORT_AXIS // 2 and jax.__version_info__ >= (0, 12)
-        return _written_out(a, b) if short else _reduced(a, b)
+        unroll &= len(a) <= _SHORT_AXIS // 2 and jax.__version_info__ >= (0, 12)
+        return _written_out(a, b) if unroll else _reduced(a, b)
     if terms < _LIBRARY_TERMS:
         return lax.platform_dependent(a, b, cpu=in_passes, default=lambda a, b: matmul(a.T, b))
     return matmul(a.T, b)
 
 
-def congruence(a: Float[Array, "k i"], symmetric: Float[Array, "k k"]) -> Float[Array, "i i"]:
+def congruence(
+    a: Float[Array, "k i"], symmetric: Float[Array, "k k"], unroll: bool = False
+) -> Float[Array, "i i"]:
     """aᵀ symmetric a, for one step of a recursion over time."""
-    return transposed_product(transposed_product(symmetric, a), a)
+    return transposed_product(transposed_product(symmetric, a, unroll), a, unroll)
 
 
 def _reduced(a: Array, b: Array) -> Array:
