@@ -17,15 +17,12 @@ from jaxpolicy.control.nonlinear.feedback import Point, Surroundings
 from jaxpolicy.control.nonlinear.progress import Descent, Gains, falls_for_ever
 from jaxpolicy.control.nonlinear.results import WarmStart
 from jaxpolicy.control.nonlinear.risk import Tightening, descend_with_risk
-from jaxpolicy.control.nonlinear.start import Inputs, begin
+from jaxpolicy.control.nonlinear.start import Inputs, begin, stiffened
 from jaxpolicy.control.nonlinear.task import Task
 from jaxpolicy.foundations.transforms.lanes import all_finite
 
 # Violations within this share of each other are as good as equal.
 _TIE = 0.01
-# A second attempt starts this many times as stiff as its cost varies, or the cost would pull it
-# straight back to rest. More takes short steps for longer.
-_FIRMNESS = 1e4
 
 
 class Outcome(NamedTuple):
@@ -55,10 +52,9 @@ def best_outcome(inputs: Inputs, newton: bool, entries: int) -> tuple[Task, Outc
 
     def going(carry: tuple[Outcome, Array]) -> Array:
         (_, valid, descent, *_), count = carry
-        again = valid & descent.stuck & (descent.iterations < inputs.settings.max_iterations)
-        return (count == 0) | (
-            (count == 1) & again & ~descent.converged & ~falls_for_ever(descent.path)
-        )
+        again = valid & descent.failed & ~falls_for_ever(descent.path)
+        again &= descent.iterations < inputs.settings.max_iterations
+        return (count == 0) | ((count == 1) & again)
 
     like = jax.eval_shape(attempt, iterations, history, jnp.bool(False))
     found = lax.while_loop(going, advance, (jax.tree.map(jnp.zeros_like, like), iterations))[0]
@@ -76,11 +72,7 @@ def _attempt(
     newton: bool,
 ) -> Outcome:
     (task, start, path), risk, no = begin(inputs, afresh), inputs.in_deviations(), jnp.bool(False)
-    memory, stages = start.memory, path.costs[:-1]
-    if afresh is not None and memory.barrier is not None:
-        firm = _FIRMNESS * jnp.abs(stages - stages.mean()).sum()
-        stiffness = jnp.where(afresh, firm, memory.barrier.stiffness)
-        memory = memory._replace(barrier=memory.barrier._replace(stiffness=stiffness))
+    memory = start.memory if afresh is None else stiffened(start.memory, path, afresh)
     descent = Descent(path, memory, iterations, history, no, no).recorded(task)
     valid = all_finite(path) & inputs.sensible()
     settings = inputs.settings._replace(max_iterations=inputs.settings.max_iterations * valid)

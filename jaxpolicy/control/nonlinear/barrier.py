@@ -12,6 +12,7 @@ minimum is near, the anchors z̄ take the multipliers' values, and μ and δ fal
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
@@ -108,8 +109,9 @@ class Penalty(NamedTuple):
         scales = measure(task, path, model, _FIRST_SHARE * progress, barrier.ranges)
         stiffness = jnp.maximum(barrier.stiffness, _FIRST_STIFFNESS * scales.cost / progress**0.5)
         # A constraint along the path is as stiff in all as one at the end.
-        shares = jnp.where(task.are(horizon, "limits"), _HARD, 1).at[:-1].multiply(horizon)
-        give = shares.astype(stiffness.dtype) * scales.rows * (scales.rows / stiffness)
+        shares = np.where(task.are(horizon, "limits"), _HARD, 1.0)
+        shares[:-1] *= horizon
+        give = scales.rows * shares.astype(stiffness.dtype) * (scales.rows / stiffness)
         count = int(task.are(horizon, "limits", *TIGHTENED).sum())
         mu, equal = barrier.level * scales.cost / max(count, 1), task.are(horizon, *EQUALITIES)
         # What was learned at a far smaller scale would now pull a row through more than its own.

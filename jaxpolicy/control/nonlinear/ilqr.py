@@ -73,8 +73,8 @@ def ilqr(
             probability per step, to first order in the noise.
         temperature: The policy's covariance is temperature · Quu⁻¹.
         tolerance: Stop after a step that was predicted to save less than this share of the cost's
-            variation along the path, with each constraint met to this share of its own. The
-            default is 1e-9 in float64 and 2e-7 in float32.
+            variation along the path, with each constraint met to this share of its own, or to
+            100 epsilons if that is more. The default is 1e-9 in float64 and 2e-7 in float32.
         second_order: If false, `step` and the constraints are differentiated only once. That
             compiles faster, but may converge slowly, or to a saddle.
 

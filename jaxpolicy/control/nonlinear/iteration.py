@@ -24,6 +24,7 @@ class Local(NamedTuple):
 
     attempt: damp.Attempt
     scale: Array
+    rounding: Array  # of the cost, by that of the path
     negligible: Array  # a decrease that is within the tolerance
     small: Array  # whether the step's is
     may_kick: Array  # whether a step from a saddle may lead uphill
@@ -62,14 +63,15 @@ def assessed(
     attempt = damp.first_convex(
         passed, blank_pass(path), memory.damping, memory.exact, jnp.bool(insist)
     )
-    negligible = jnp.maximum(settings.tolerance * scale, rounding(path, attempt.found))
+    blur = rounding(path, model, attempt.found)
+    negligible = jnp.maximum(settings.tolerance * scale, blur)
     small = (jnp.abs(predicted_by(attempt.found)) <= negligible) & damp.is_convex(attempt.found)
     small &= jnp.isfinite(negligible) & (True if path.gaps is None else (path.gaps == 0).all())
     # A limit can block the one way down that the pass shows from a saddle, and leave others open.
     touching = jnp.bool(False)
     if task.limits is not None and not task.constrained:
         touching = attempt.failed.free & (inside(task, path.actions) != path.actions)
-    return Local(attempt, scale, negligible, small, touching.any() & ~memory.kicked)
+    return Local(attempt, scale, blur, negligible, small, touching.any() & ~memory.kicked)
 
 
 def predicted_by(found: BackwardPass) -> Array:
@@ -101,7 +103,7 @@ def moved(
         lambda: (found.K, found.k, predicted_by(found)),
     )
     step = Step(K, k, predicted, saddle, saddle & local.may_kick)
-    noise = rounding(path, found) + (epsilon(size) * size + jnp.where(saddle, local.negligible, 0))
+    noise = local.rounding + epsilon(size) * size + jnp.where(saddle, local.negligible, 0)
     wanted &= damp.is_convex(found) & (~saddle | (step.predicted > 0))
     return *search(task, path, step, saved, noise, wanted), step
 

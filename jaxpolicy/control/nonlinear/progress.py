@@ -51,6 +51,11 @@ class Descent(NamedTuple):
     stuck: Bool[Array, ""]
 
     @property
+    def failed(self) -> Bool[Array, ""]:
+        """Whether it can go no further, short of a solution."""
+        return self.stuck & ~self.converged
+
+    @property
     def infeasible(self) -> Bool[Array, ""]:
         """Whether more stiffness has stopped bringing the path nearer to the constraints."""
         barrier = self.memory.barrier
@@ -75,3 +80,9 @@ class Gains(NamedTuple):
 def falls_for_ever(path: Path) -> Bool[Array, ""]:
     """Whether the cost is so far below zero that its squares would overflow."""
     return path.costs.sum() < -(float(jnp.finfo(path.costs.dtype).max) ** 0.5)
+
+
+def ran_off(path: Path, gains: Gains) -> Bool[Array, ""]:
+    """Whether the path is so far out that the cost looks flat as its curvature underflows."""
+    far = jnp.abs(path.states).max() > float(jnp.finfo(path.states.dtype).max) ** 0.4
+    return far & (gains.damping > 0)

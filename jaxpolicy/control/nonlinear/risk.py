@@ -90,7 +90,7 @@ def descend_with_risk(
         assert around.springs is not None and around.usual is not None
         # Without a backoff, an active row would ask for the stiffest spring there is.
         # Rows that a backoff has closed may open again under stiffer ones.
-        share = (rough | descent.stuck) * last.needed.any() * last.share
+        share = last.needed.any() * jnp.where(rough, last.share, descent.stuck * _SHARE)
         ratio = (around.springs + around.usual) / (springs + around.usual)
         springs = ((springs + around.usual) * ratio**share - around.usual).clip(0)
         springs = jnp.where(task.are(horizon, *TIGHTENED), springs, around.springs)

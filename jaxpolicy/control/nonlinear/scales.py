@@ -19,7 +19,7 @@ class Scales(NamedTuple):
 
     ranges: Float[Array, " n+m"]
     cost: Float[Array, ""]
-    reach: Float[Array, "T+1 p"]
+    reach: Float[Array, "T+1 p"]  # how far moving through the ranges moves each row
     rows: Float[Array, "T+1 p"]  # that, or the violation if it is greater
 
 

@@ -8,8 +8,9 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from jaxpolicy.control.linear.riccati import BackwardPass
+from jaxpolicy.control.nonlinear.model import Model
 from jaxpolicy.control.nonlinear.task import Path, Task, follow
-from jaxpolicy.foundations.numerics.products import diagonal, epsilon
+from jaxpolicy.foundations.numerics.products import diagonal, epsilon, matvec
 from jaxpolicy.foundations.transforms.lanes import all_finite, select
 
 # A step is halved this often before damping is tried. One from a saddle has no natural length.
@@ -32,11 +33,13 @@ class Step(NamedTuple):
     kick: Bool[Array, ""]  # whether to take a short one from there even if it leads uphill
 
 
-def rounding(path: Path, found: BackwardPass) -> Float[Array, ""]:
+def rounding(path: Path, model: Model, found: BackwardPass) -> Float[Array, ""]:
     """How much rounding the states and the actions changes the total cost."""
     eps, x, u = epsilon(path.states), jnp.abs(path.states), path.actions
     slope, curvature = jnp.abs(found.values[:, -1, :-1]), jnp.abs(diagonal(found.values)[:, :-1])
-    of_actions = (4 * eps * jnp.abs(diagonal(found.curvature)) * u * u).sum()
+    # The pass's own curvature holds its damping, which is no part of the cost.
+    B, R = model.dynamics[..., x.shape[1] :], diagonal(model.hessian)[:-1, x.shape[1] :]
+    of_actions = (4 * eps * (jnp.abs(R) + matvec((B * B).mT, curvature[1:])) * u * u).sum()
     return eps * ((x * (slope + 4 * eps * curvature * x)).sum() + of_actions)
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxpolicy.control.nonlinear.attempts import best_outcome
 from jaxpolicy.control.nonlinear.derivatives import tangent
 from jaxpolicy.control.nonlinear.feedback import Point, policy_of
-from jaxpolicy.control.nonlinear.progress import falls_for_ever
+from jaxpolicy.control.nonlinear.progress import falls_for_ever, ran_off
 from jaxpolicy.control.nonlinear.results import History, ILQRInfo, WarmStart
 from jaxpolicy.control.nonlinear.start import Inputs
 from jaxpolicy.foundations.transforms.lanes import all_finite, select
@@ -23,16 +23,17 @@ def _solve(inputs: Inputs, newton: bool, entries: int) -> tuple[LinearGaussian, 
     point = Point.of(descent)._replace(costates=gains.found.values[:, :-1, -1])
     policy = policy_of(gains.found, point, inputs.temperature)
     valid &= all_finite(policy) | (iterations > 0)
+    unbounded = falls_for_ever(path) | (descent.converged & ran_off(path, gains))
     status = first_status(
         (~valid, Status.INVALID_INPUT),
-        (falls_for_ever(path), Status.NOT_POSITIVE_DEFINITE),
+        (unbounded, Status.NOT_POSITIVE_DEFINITE),
         (~descent.converged & descent.infeasible, Status.INFEASIBLE),
         (~descent.converged, Status.MAX_ITERATIONS),
     )
     # A path on which a derivative is not finite is still the best so far: give it without feedback.
     open_loop = LinearGaussian(jnp.zeros_like(policy.K), path.actions, jnp.zeros_like(policy.cov))
-    policy, valid = select(all_finite(policy), policy, open_loop), valid & ~falls_for_ever(path)
-    memory = memory._replace(spoilt=descent.stuck & ~descent.converged)
+    policy, valid = select(all_finite(policy), policy, open_loop), valid & ~unbounded
+    memory = memory._replace(spoilt=descent.failed)
     resumed = WarmStart(path.states, path.actions, policy.K, path.gaps, tightening, memory)
     last = jnp.stack([path.costs.sum(), violation])
     history = History(*select(jnp.arange(len(history)) < iterations, history, last[None]).T)

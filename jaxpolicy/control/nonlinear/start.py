@@ -24,6 +24,9 @@ from jaxpolicy.foundations.transforms.lanes import all_finite, select
 _CLEARANCE = 0.01
 # A second attempt moves each action by up to this share. Less may fall back to where it was.
 _SHAKE = 0.2
+# It starts this many times as stiff as its cost varies, or the cost would pull it
+# straight back to rest. More takes short steps for longer.
+_FIRMNESS = 1e4
 
 
 class Guess(NamedTuple):
@@ -71,6 +74,15 @@ def begin(inputs: Inputs, afresh: Array | None) -> tuple[Task, WarmStart, Path]:
     return task, start, follow(task, start.states, start.actions, start.K, start.gaps, bounds)
 
 
+def stiffened(memory: Memory, path: Path, afresh: Array) -> Memory:
+    """The memory that a second attempt starts with along this path, if this is one."""
+    assert memory.barrier is not None
+    stages = path.costs[:-1]
+    firm = _FIRMNESS * jnp.abs(stages - stages.mean()).sum()
+    stiffness = jnp.where(afresh, firm, memory.barrier.stiffness)
+    return memory._replace(barrier=memory.barrier._replace(stiffness=stiffness))
+
+
 def _completed(inputs: Inputs, afresh: Array | None) -> tuple[Task, WarmStart]:
     task, guess = inputs.task, inputs.guess
     horizon, m = (guess.k if isinstance(guess, Guess) else guess.actions).shape
@@ -81,11 +93,10 @@ def _completed(inputs: Inputs, afresh: Array | None) -> tuple[Task, WarmStart]:
         task, tightening = task._replace(backoff=rows), Tightening(rows, rows)
     memory = Memory.first(task, horizon, m)
     if isinstance(guess, WarmStart):
-        shapes = partial(jax.tree.map, jnp.shape)
-        if shapes((guess.memory, guess.tightening)) != shapes((memory, tightening)):
-            guess = replace(guess, memory=memory, tightening=tightening)  # of other constraints
-        forget = guess.memory.spoilt | (False if afresh is None else afresh)
-        memory, tightening = select(forget, (memory, tightening), (guess.memory, guess.tightening))
+        learned, shapes = (guess.memory, guess.tightening), partial(jax.tree.map, jnp.shape)
+        if shapes(learned) == shapes((memory, tightening)):  # or else it is of other constraints
+            forget = guess.memory.spoilt | (False if afresh is None else afresh)
+            memory, tightening = select(forget, (memory, tightening), learned)
         actions = _shaken(task, guess.actions, afresh)
         guess = replace(guess, actions=actions, memory=memory, tightening=tightening)
         return task._replace(backoff=guess.tightening and guess.tightening.backoff), guess

@@ -71,6 +71,13 @@ def test_the_top_of_a_hill_is_left(depth):
     assert info.ok and abs(info.cost - (1 - 1 / (4 * depth))) < 1e-4
 
 
+def test_a_cost_that_falls_ever_more_slowly_is_not_ok():
+    """Most of its actions have no curvature, so the pass damps them."""
+    costs = lambda x, u, t: 0.0, lambda x: -jnp.log(1 + x[0])
+    _, info = jp.ilqr(glide, *costs, np.zeros(2), np.zeros((10, 2)))
+    assert info.status == jp.Status.NOT_POSITIVE_DEFINITE
+
+
 @pytest.mark.parametrize("guess", [0.0, 1e-3])
 @pytest.mark.parametrize("bend", [0.6, 1.0, 5.0])
 def test_a_maximum_along_a_constraint_is_left(bend, guess):
@@ -105,3 +112,26 @@ def test_a_car_at_rest_parks_or_passes_a_disc_dead_ahead(rng, goal, disc, size):
     )
     assert info.ok and np.abs(info.states[-1] - np.array([*goal, 0, 0])).max() < 1e-3
     assert ((info.states[:, 0] - disc) ** 2 + info.states[:, 1] ** 2).min() > 0.099
+
+
+def test_a_narrow_window_under_a_risk_is_infeasible_only_if_no_gains_reach_it():
+    """The noise that comes too late for any action needs a width of 2 × 1.645 × √3e-6 = 0.0057."""
+
+    def status(width):
+        _, info = jp.ilqr(
+            cart,
+            lambda x, u, t: u @ u + (x[0] - 1) ** 2,
+            lambda x: 100 * (x[0] - 1) ** 2,
+            np.zeros(2),
+            np.zeros((30, 1)),
+            limits=(-2, 2),
+            inequality=lambda x, u, t: jnp.stack([x[1] - 0.4, x[0] - 0.9]),
+            final_inequality=lambda x: jnp.stack([x[0] - 0.9, 0.9 - width - x[0]]),
+            noise=np.diag([1e-6, 1e-4]),
+            risk=0.05,
+        )
+        return int(info.status)
+
+    found = [status(float(width)) for width in np.linspace(0.006, 0.0075, 13)]
+    assert found == [jp.Status.OK] * 13
+    assert status(0.0055) == jp.Status.INFEASIBLE
