@@ -30,7 +30,7 @@ class Attempt(NamedTuple):
     found: BackwardPass
     damping: Float[Array, ""]
     exact: Bool[Array, ""]  # whether it has the curvature of the dynamics
-    failed: BackwardPass  # the last that had none, without its values
+    failed: BackwardPass  # the last that had none
     tries: Int[Array, ""]
 
 
@@ -101,13 +101,12 @@ def first_convex(
         drop = again & last.exact & ~insist
         damping = jnp.where(again & ~drop, raised(last.damping).clip(least), last.damping)
         found = run(damping, last.exact & ~drop)
-        failed = last.found._replace(values=None)
-        return Attempt(found, damping, last.exact & ~drop, failed, last.tries + 1)
+        return Attempt(found, damping, last.exact & ~drop, last.found, last.tries + 1)
 
     def failing(last: Attempt) -> Array:
         return (last.tries == 0) | (~is_convex(last.found) & (last.damping < MOST_DAMPING))
 
-    start = Attempt(like, damping, exact, like._replace(values=None), jnp.int32(0))
+    start = Attempt(like, damping, exact, like, jnp.int32(0))
     return lax.while_loop(failing, attempt, start)
 
 

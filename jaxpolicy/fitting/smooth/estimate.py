@@ -113,7 +113,7 @@ def _solve(
         (hidden.found, Status.HIDDEN_STATE),
     )
     states = select(log.readings.moved, found.smoothed[:, :-1], given.x)
-    blanked, states = select(valid, (found._replace(used=None), states), jnp.nan)
+    blanked, states = select(valid, (found, states), jnp.nan)
     info = SmoothInfo(status, blanked.residuals, blanked.sensor_cov, states, hidden)
     return (blanked._replace(used=found.used), excited), info
 
