@@ -1,1 +1,0 @@
-"""What a learner fits to its rollouts."""

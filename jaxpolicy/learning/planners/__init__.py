@@ -1,1 +1,0 @@
-"""Each planner proposes a policy for a `Problem`."""
