@@ -33,9 +33,8 @@ def test_it_reaches_the_optimum_in_few_rollouts_and_stays(name, allowed):
 
 
 def test_the_seven_link_arm_improves_and_stays_finite():
-    # About one trial in five is far worse than the best, so the last one says little.
     gaps, state = learn(TASKS["arm7"], 0, 20)
-    assert is_finite(state) and np.isfinite(gaps).all()
+    assert is_finite(state) and np.isfinite(gaps).all() and gaps[-1] < 0.45
     assert TASKS["arm7"].gap(state.best_policy) < 0.45
 
 
