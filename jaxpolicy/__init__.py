@@ -28,9 +28,10 @@ from jaxpolicy.fitting.smooth.estimate import SmoothInfo
 from jaxpolicy.fitting.smooth.fit import fit_smooth
 from jaxpolicy.fitting.smooth.hidden import Hidden
 from jaxpolicy.fitting.smooth.model import SmoothModel
-from jaxpolicy.learning.guided_search import GuidedInfo, GuidedState, guided_search
+#from jaxpolicy.learning.guided_search import GuidedInfo, GuidedState, guided_search
 from jaxpolicy.learning.inverse_lqr import InverseInfo, fit_lqr
-from jaxpolicy.learning.sample_lqg import Learner, LearnerInfo, LearnerState, sample_lqg
+from jaxpolicy.learning.sample_lqg import sample_lqg
+from jaxpolicy.learning.state import Learner, LearnerInfo, LearnerState
 from jaxpolicy.vocabulary.cost import QuadraticCost
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, linear_dynamics
 from jaxpolicy.vocabulary.status import Info, Status, StatusError

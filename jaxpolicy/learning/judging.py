@@ -1,0 +1,105 @@
+"""What a batch of rollouts says of the policy that was tried, and of the plan behind it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from jaxpolicy.foundations.numerics.factorisations import eliminate
+from jaxpolicy.foundations.numerics.products import epsilon, matvec
+from jaxpolicy.foundations.transforms.lanes import select
+from jaxpolicy.learning.memory import Batch
+from jaxpolicy.learning.objective import Objective
+from jaxpolicy.learning.state import LearnerState
+from jaxpolicy.vocabulary.gaussian import LinearGaussian
+
+# Costs tie within this many standard errors.
+_TIE = 3
+# On rough dynamics, plans go on from a policy that gives up this share of the progress so far. Its
+# rollouts show where the model was wrong, which the best policy's cannot.
+_PATIENCE = 0.25
+# Caution falls after a step that keeps over the first share of its promise, and rises after one
+# that keeps under the second, as a trust region's radius does the other way.
+_GOOD, _POOR = 0.5, 0.2
+_LEAST_CAUTION, _MOST_CAUTION = 1 / 30, 1e3
+# The weight of the last promise in a planner's trust, and the least trust.
+_FORGETTING, _LEAST_TRUST = 0.4, 0.05
+# A policy's own noise passes the tests of size and of whiteness at this many standard errors.
+_OWN = 6
+
+
+class Verdict(NamedTuple):
+    """A batch's mean cost, whether it is the policy's own, and whether it is the new base."""
+
+    cost: Float[Array, ""]
+    base_cost: Float[Array, ""]
+    base_error: Float[Array, ""]
+    own: Bool[Array, ""]
+    kept: Bool[Array, ""]
+    stored: Bool[Array, ""]  # whether any of it was worth remembering
+
+
+def is_own(policy: LinearGaussian, batch: Batch, objective: Objective) -> Bool[Array, ""]:
+    """Whether the actions differ from the policy's mean by white noise, no larger than its own."""
+    used = (batch.mask & batch.finite)[..., None]
+    if objective.limits is not None:  # a caller may log the clipped action
+        used &= ((batch.actions != objective.limits[0]) & (batch.actions != objective.limits[1])).all(-1, keepdims=True)
+    noise = jnp.where(used, batch.actions - policy.mean(batch.states[:, :-1]), 0)
+    z = matvec(eliminate(policy.cov).whitener, noise)
+    count = (used.sum() * z.shape[-1]).clip(1).astype(z.dtype)
+    size, lagged = (z * z).sum() / count, z[:, 1:] * z[:, :-1]
+    white = lagged.sum() <= _OWN * jnp.sqrt((lagged**2).sum())
+    # The mean action alone leaves only rounding, which need not be white.
+    return (size <= 2 + _OWN * jnp.sqrt(2 / count)) & (white | (size < 1e-3))
+
+
+@jax.jit
+def judge(state: LearnerState, objective: Objective, batch: Batch) -> tuple[LearnerState, Verdict]:
+    """Remember the rollouts, and update the best policy, the base, the trust and the caution."""
+    memory, own = state.memory, is_own(state.policy, batch, objective)
+    # Pricing the records afresh lets the cost change between updates.
+    best, base = (memory.flagged(flags, state.rollouts) for flags in (memory.best, memory.base))
+    (best_cost, best_error), (base_cost, base_error) = map(objective.measured, (best, base))
+    cost, error = objective.measured(batch)
+    sound, started = cost < jnp.inf, base_cost < jnp.inf
+    first_cost = jnp.where(started | ~sound, state.first_cost, cost)
+
+    # A batch whose cost scatters widely must not pass as a tie for that very reason.
+    slack = _TIE * jnp.hypot(base_error, jnp.minimum(error, 2 * base_error))
+    slack += 8 * epsilon(cost) * jnp.abs(cost)
+    record = jnp.minimum(best_cost, base_cost)
+    patience = jnp.where(state.rough, _PATIENCE * (first_cost - record).clip(0), 0)
+    kept = sound & (cost <= record + own * jnp.maximum(slack, patience))
+    # The first policy of its own is a base to plan from only if another's rollouts were no better.
+    better = own & sound & (cost < best_cost)
+
+    delivered = (base_cost - cost + slack) / (state.promise + slack)
+    delivered, tested = jnp.where(sound, delivered, 0), own & started & (state.proposer >= 0)
+    factor = jnp.select([~kept, delivered > _GOOD, delivered < _POOR], [3, 1 / 4, 3**0.5], 1)
+    gain = base_cost - cost
+    modest = jnp.abs(gain) + state.promise < 0.1 * (first_cost - record)
+    bold = jnp.select([modest | (gain > _GOOD * state.promise), gain < -slack], [0.5, 1.5], 1)
+    factor = jnp.where(state.rough, bold, factor)
+    caution = state.caution * jnp.where(tested, factor, jnp.where(own & started, 3, 1)).astype(cost.dtype)
+    change = _FORGETTING * (delivered.clip(_LEAST_TRUST, 1) - state.trust)
+    proposed = tested & (jnp.arange(len(state.trust)) == state.proposer)
+
+    memory, new = memory.remember(batch, failed=own & ~kept)
+    state = replace(
+        state,
+        best_policy=select(better, state.policy, state.best_policy),
+        best_cost=jnp.where(better, cost, best_cost).clip(max=jnp.finfo(cost.dtype).max),
+        base_policy=select(kept & own, state.policy, state.base_policy),
+        borrowed=jnp.where(kept, ~own, state.borrowed),
+        first_cost=first_cost,
+        trust=jnp.where(proposed, state.trust + change, state.trust),
+        caution=caution.clip(_LEAST_CAUTION, _MOST_CAUTION),
+        memory=memory._replace(
+            best=jnp.where(better, new, memory.best), base=jnp.where(kept, new, memory.base)
+        ),
+    )
+    base_cost, base_error = select(kept, (cost, error), (base_cost, base_error))
+    return state, Verdict(cost, base_cost, base_error, own, kept, new.any())

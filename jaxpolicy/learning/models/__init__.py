@@ -1,0 +1,1 @@
+"""What a learner fits to its rollouts."""

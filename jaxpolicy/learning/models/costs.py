@@ -1,0 +1,89 @@
+"""A formula for costs that were only measured."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from jaxpolicy.fitting.smooth.readings import flat
+from jaxpolicy.fitting.smooth.regression import spread_points
+from jaxpolicy.fitting.smooth.summaries import standardised
+from jaxpolicy.foundations.numerics.products import epsilon, fenced_sum, gram, matmul, matvec
+from jaxpolicy.foundations.transforms.lanes import select
+from jaxpolicy.learning.memory import Batch
+from jaxpolicy.learning.models.coordinates import Coordinates
+
+# The bumps that follow what a quadratic cannot.
+_CENTRES = 48
+# Up to this many states and actions, the quadratic has cross terms. Beyond, it would need more
+# data than the first updates have.
+_CROSSED = 14
+_RIDGES = 30
+
+
+class FittedCost(NamedTuple):
+    """cₜ = g(xₜ, uₜ) + h(xₜ₊₁), and one more term in x_T at the last step.
+
+    A simulator's reward often looks at the next state, which is why there is an h. Here it is
+    charged to the step that starts from that state.
+    """
+
+    coordinates: Coordinates
+    centres: Float[Array, "P k"]
+    of_step: Float[Array, " F"]
+    of_next: Float[Array, " G"]
+    of_last: Float[Array, " G"]
+    constant: Float[Array, ""]
+
+    def stage(self, x: Array, u: Array, t: Array) -> Array:
+        """The cost of one step."""
+        now = fenced_sum(_features(self.coordinates, self.centres, x, u) * self.of_step)
+        return self.constant + now + (t > 0) * fenced_sum(self.coordinates.squares(x) * self.of_next)
+
+    def final(self, x: Array) -> Array:
+        """The cost of the last state."""
+        return fenced_sum(self.coordinates.squares(x) * (self.of_next + self.of_last))
+
+
+def fit_cost(rollouts: Batch, coordinates: Coordinates) -> FittedCost:
+    """Regress the measured costs. The last step of a rollout may hold a bonus or a penalty."""
+    states, actions, mask, costs = rollouts
+    centres = coordinates.state(flat(states[:, :-1])[spread_points(mask.ravel(), _CENTRES)])
+    now, following = _features(coordinates, centres, states[:, :-1], actions), coordinates.squares(states[:, 1:])
+    features = jnp.concatenate([now, following], axis=-1)
+    usual = rollouts.ordinary
+    weights, constant = _by_evidence(flat(features), costs.ravel(), usual.ravel())
+    extra = costs[:, -1] - constant - fenced_sum(features[:, -1] * weights)
+    of_last = _by_evidence(following[:, -1], extra, mask[:, -1])[0]
+    split = now.shape[-1]
+    return FittedCost(coordinates, centres, weights[:split], weights[split:], of_last, constant)
+
+
+def _features(coordinates: Coordinates, centres: Array, x: Array, u: Array) -> Array:
+    z = coordinates.state(x)
+    both = jnp.concatenate([z, coordinates.action(u)], axis=-1)
+    d = both.shape[-1]
+    rows, columns = np.triu_indices(d) if d <= _CROSSED else np.diag_indices(d)
+    products = both * both if d > _CROSSED else both[..., rows] * both[..., columns]
+    distances = fenced_sum(z * z)[..., None] + fenced_sum(centres**2) - 2 * jnp.matmul(z, centres.T, precision='highest')
+    return jnp.concatenate([both, 0.3 * products, jnp.exp(-distances / z.shape[-1])], axis=-1)
+
+
+def _by_evidence(
+    features: Float[Array, "N F"], targets: Float[Array, " N"], mask: Bool[Array, " N"]
+) -> tuple[Float[Array, " F"], Float[Array, ""]]:
+    """A ridge fit and its constant, at the ridge of greatest marginal likelihood (MacKay, 1992)."""
+    count = mask.sum().clip(1).astype(features.dtype)
+    y, level, per_unit = standardised(targets[:, None], mask)
+    centre = select(mask, features, 0).sum(0) / count
+    X = select(mask, features - centre, 0)
+    values, vectors = jnp.linalg.eigh(gram(X.T))
+    values = values.clip(0)[:, None]
+    ridges = values.max().clip(1) * jnp.geomspace(8 * epsilon(X), 1e3, _RIDGES, dtype=X.dtype)
+    fits = matmul(vectors, matmul(vectors.T, matmul(X.T, y)) / (values + ridges))
+    misfit = ((y - matmul(X, fits)) ** 2).sum(0) + ridges * (fits**2).sum(0)
+    best = jnp.argmin((count - 1) * jnp.log(misfit + epsilon(X) ** 2) + jnp.log1p(values / ridges).sum(0))
+    weights = jnp.where(per_unit > 0, fits[:, best] / per_unit, 0)
+    return weights, level[0] - fenced_sum(centre * weights)

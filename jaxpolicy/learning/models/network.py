@@ -1,0 +1,162 @@
+"""Two small neural networks as a learner's model, for dynamics with contacts.
+
+A Gaussian process has one length scale per input, so a contact blurs it everywhere. A network
+bends only where it must, and two that are trained apart disagree where there is no data (Chua and
+others, 2018). Each fit goes on from the last.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxpolicy.fitting.smooth.hidden import Hidden
+from jaxpolicy.fitting.smooth.model import embedded
+from jaxpolicy.fitting.smooth.readings import flat, wrapped
+from jaxpolicy.fitting.smooth.summaries import mean, standardised
+from jaxpolicy.foundations.numerics.products import gram, matmul, reciprocal_or_zero
+from jaxpolicy.foundations.transforms.lanes import select
+from jaxpolicy.learning.memory import Memory
+from jaxpolicy.learning.models.protocol import Fitted, Model, typical
+
+_MEMBERS, _WIDTH = 2, 96
+# Each fit takes this many steps of AdamW, on this many transitions each.
+_STEPS, _BATCH, _RATE, _DECAY = 1500, 128, 5e-3, 0.02
+# A rollout is drawn this much less often for each update of its age.
+_RECENCY = 0.85
+# Errors above this share of a typical change count linearly, so that impacts do not rule the fit.
+_CORNER = 0.1
+# One run of this many steps in this many is not trained on, and measures the error.
+_SEGMENT, _FOLDS = 8, 12
+# The shares of its errors along the base that recur at the same step, and of their variance that does not.
+_RECURRING, _FRESH = 1.0, 0.25
+# A network extrapolates badly.
+_REACH = 0.5
+
+
+class Weights(NamedTuple):
+    """Each member's layers, from standardised inputs to standardised changes."""
+
+    first: tuple[Float[Array, "E d H"], Float[Array, "E H"]]
+    second: tuple[Float[Array, "E H H"], Float[Array, "E H"]]
+    last: tuple[Float[Array, "E H n"], Float[Array, "E n"]]
+    trend: Float[Array, "E d n"]
+
+
+class Networks(NamedTuple):
+    """The weights, with the scalings that they were trained under."""
+
+    weights: Weights
+    shift: Float[Array, " d"]
+    scale: Float[Array, " d"]
+    offset: Float[Array, " n"]
+    unit: Float[Array, " n"]
+    fits: Array
+
+
+@partial(jax.tree_util.register_dataclass, data_fields=["networks"], meta_fields=["angles"])
+class Ensemble:
+    """The networks as `Dynamics`."""
+
+    def __init__(self, networks: Networks, angles: tuple[int, ...]) -> None:
+        self.networks, self.angles = networks, angles
+
+    def mean(self, x: Array, u: Array) -> Array:
+        """The next state."""
+        return x + self._changes(x, u).mean(0)
+
+    def doubt(self, x: Array, u: Array) -> Array:
+        """The members' variance, as a diagonal matrix."""
+        return self._changes(x, u).var(0)[..., None] * jnp.eye(x.shape[-1], dtype=x.dtype)
+
+    def each(self, x: Array, u: Array) -> Array:
+        """Share the particles out among the members, so that a policy must suit them all."""
+        z = self._inputs(x, u)
+        outputs = jax.vmap(_output)(self.networks.weights, z.reshape(_MEMBERS, -1, z.shape[-1]))
+        return x + outputs.reshape(x.shape) * self.networks.unit + self.networks.offset
+
+    def _inputs(self, x: Array, u: Array) -> Float[Array, "N d"]:
+        z = embedded(jnp.concatenate([x, u], axis=-1), self.angles) - self.networks.shift
+        return (z * self.networks.scale).reshape(-1, z.shape[-1])
+
+    def _changes(self, x: Array, u: Array) -> Float[Array, "E ... n"]:
+        outputs = jax.vmap(_output, (0, None))(self.networks.weights, self._inputs(x, u))
+        return outputs.reshape(-1, *x.shape) * self.networks.unit + self.networks.offset
+
+
+def _output(weights: Weights, z: Float[Array, "N d"]) -> Float[Array, "N n"]:
+    hidden = z
+    for matrix, bias in weights.first, weights.second:
+        hidden = matmul(hidden, matrix) + bias
+        hidden *= 0.5 + 0.5 * hidden * lax.rsqrt(hidden**2 + 2)  # like SiLU, without an exponential
+    return matmul(hidden, weights.last[0]) + weights.last[1] + matmul(z, weights.trend)
+
+
+def _init(n: int, m: int, angles: tuple[int, ...], dtype: Any) -> Networks:
+    d, keys = n + m + len(angles), jax.random.split(jax.random.key(0), 3)
+
+    def layer(key: Array, inputs: int, outputs: int, gain: float) -> tuple[Array, Array]:
+        matrix = jax.random.normal(key, (_MEMBERS, inputs, outputs), dtype) * gain / inputs**0.5
+        return matrix, jnp.zeros((_MEMBERS, outputs), dtype)
+
+    hidden = layer(keys[0], d, _WIDTH, 1.4), layer(keys[1], _WIDTH, _WIDTH, 1.4)
+    weights = Weights(*hidden, layer(keys[2], _WIDTH, n, 0.1), jnp.zeros((_MEMBERS, d, n), dtype))
+    return Networks(weights, *(jnp.zeros(size, dtype) for size in (d, d, n, n)), jnp.int32(0))
+
+
+def _rescaled(old: Networks, new: Networks) -> Weights:
+    """The weights that give the old function under the new scalings."""
+    (W, b), second, (V, c), trend = old.weights
+    per_unit = reciprocal_or_zero(new.unit)
+    inward = (old.scale * reciprocal_or_zero(new.scale))[:, None]
+    moved, outward = ((new.shift - old.shift) * old.scale)[:, None], old.unit * per_unit
+    first = W * inward, b + (moved * W).sum(1)
+    c = (c + (moved * trend).sum(1)) * outward + (old.offset - new.offset) * per_unit
+    return Weights(first, second, (V * outward, c), trend * inward * outward)
+
+
+def _trained(weights: Weights, inputs: Array, targets: Array, odds: Array, key: Array) -> Weights:
+    rate = optax.linear_onecycle_schedule(_STEPS, _RATE, 0.02, 0.98, 50, 1)
+    adam = optax.adamw(lambda step: jnp.asarray(rate(step), inputs.dtype), b2=0.99, weight_decay=_DECAY)
+    rows = jax.random.choice(key, len(odds), (_STEPS, _MEMBERS, _BATCH), p=odds / odds.sum())
+
+    def loss(weights: Weights, rows: Array) -> Array:
+        return jnp.sqrt((_output(weights, inputs[rows]) - targets[rows]) ** 2 + _CORNER**2).sum()
+
+    def step(carry: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], None]:
+        change, state = adam.update(jax.vmap(jax.grad(loss))(carry[0], rows), carry[1], carry[0])
+        return (optax.apply_updates(carry[0], change), state), None
+
+    return lax.scan(step, (weights, adam.init(weights)), rows)[0][0]
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _fit(old: Networks, memory: Memory, count: int, angles: tuple[int, ...]) -> tuple[Fitted, Networks]:
+    states, actions, mask, _ = memory.rollouts
+    x, changes = states[:, :-1], wrapped(jnp.diff(states, axis=1), angles)
+    inputs, shift, scale = standardised(flat(embedded(jnp.concatenate([x, actions], -1), angles)), mask.ravel())
+    targets, offset, per_unit = standardised(flat(changes), mask.ravel())
+    unit = reciprocal_or_zero(per_unit)
+    new = Networks(old.weights, shift, scale, offset, unit, old.fits + 1)
+    slots, steps = jnp.indices(mask.shape)
+    unseen = mask & ((steps // _SEGMENT + 5 * slots) % _FOLDS == 5)
+    odds = (mask & ~unseen) * _RECENCY ** memory.age[:, None].clip(max=30).astype(x.dtype)
+    start = select(old.fits > 0, _rescaled(old, new), old.weights)
+    key = jax.random.fold_in(jax.random.key(1), old.fits)
+    new = new._replace(weights=_trained(start, inputs, targets, odds.ravel(), key))
+
+    dynamics, base = Ensemble(new, angles), memory.flagged(memory.base, count)
+    errors = select(mask, wrapped(states[:, 1:] - dynamics.mean(x, actions), angles), 0)
+    along = wrapped(base.states[:, 1:] - dynamics.mean(base.states[:, :-1], base.actions), angles)
+    noise = gram(flat(select(base.mask, along, 0)).T) / base.mask.sum().clip(1)
+    error = typical(errors, unseen)
+    nothing = Hidden(jnp.int32(0), jnp.bool(False), jnp.zeros(len(unit), bool))
+    rest = 0 * unit, base.states, _RECURRING * mean(along, base.mask, 0), jnp.full((), _REACH, x.dtype), nothing, jnp.bool(True)
+    return Fitted(dynamics, _FRESH * noise, error, *rest), new
+
+
+network_model = Model(_init, _fit)

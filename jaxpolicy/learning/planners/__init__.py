@@ -1,0 +1,1 @@
+"""Each planner proposes a policy for a `Problem`."""

@@ -1,0 +1,72 @@
+"""`ilqr` on the model, paying for the model's doubt."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxpolicy.control.nonlinear.ilqr import ilqr
+from jaxpolicy.foundations.numerics.products import fenced_sum, matvec
+from jaxpolicy.foundations.transforms.lanes import select
+from jaxpolicy.learning.planners.convex import convex_final, convex_stage
+from jaxpolicy.learning.problem import Problem
+from jaxpolicy.vocabulary.gaussian import LinearGaussian
+
+# A model error e costs about λᵀe + ½ eᵀPe, for the slope λ and curvature P of the cost to go. A
+# plan is charged these multiples of the typical size of each term. They exceed 1 because errors
+# persist from step to step, and because a planner seeks out the ones that flatter it.
+_SLOPE_CHARGE, _CURVATURE_CHARGE = 1.2, 8.0
+_ITERATIONS, _TOLERANCE = 20, 1e-4
+# Where actions are free, a plan would slam between its limits, and its gains would be huge. So a
+# change of an action's whole size costs these shares of the cost's scale: in the step, and in gains.
+_STEP_PRICE, _GAIN_PRICE = 0.05, 0.5
+
+
+@jax.jit
+def trajectory_step(problem: Problem) -> LinearGaussian:
+    """Optimise from the measured states, which need not obey the model and so cannot diverge."""
+    return optimised(problem, problem.base, problem.path, problem.caution)
+
+
+@jax.jit
+def optimised(
+    problem: Problem, guess: LinearGaussian, states: Float[Array, "T+1 n"], caution: Array
+) -> LinearGaussian:
+    """A locally optimal policy near the guess, or NaN."""
+    horizon, _, n = guess.K.shape
+
+    def plan(index: Array, carry: tuple) -> tuple:
+        policy, states, value = carry
+        # The first round takes no step: it finds the cost to go that prices the doubt. Nor does the
+        # last: it finds the gains without the doubt, whose curvature is erratic.
+        stepping, actions = index == 1, policy.mean(states[:-1])
+        price = problem.scale * jnp.where(stepping, _STEP_PRICE, _GAIN_PRICE)
+
+        def cost(x: Array, u: Array, t: Array) -> Array:
+            doubt, (slope, curvature) = problem.fitted.dynamics.doubt(x, u), (a[t + 1] for a in value)
+            first_order = fenced_sum(slope * matvec(doubt, slope))
+            risk = _SLOPE_CHARGE * jnp.sqrt(jnp.maximum(first_order, 1e-20))
+            risk += _CURVATURE_CHARGE * 0.5 * jnp.abs(fenced_sum(curvature * doubt, (0, 1)))
+            usual = convex_stage(problem, x, u, t) + price * jnp.sum(problem.coordinates.action(u - actions[t]) ** 2)
+            return usual + jnp.where(stepping, caution, 0) * risk
+
+        found, info = ilqr(
+            problem.step,
+            cost,
+            partial(convex_final, problem),
+            states[0],
+            policy,
+            states=states,
+            limits=problem.limits,
+            max_iterations=stepping * _ITERATIONS,
+            tolerance=_TOLERANCE,
+            second_order=False,
+        )
+        found = replace(found, cov=policy.cov), info.states, value
+        return select(index == 0, (policy, states, (info.costates, info.value)), found)
+
+    value = jnp.zeros_like(states), jnp.zeros((horizon + 1, n, n), states.dtype)
+    return lax.fori_loop(0, 3, plan, (guess, states, value))[0]
