@@ -4,7 +4,7 @@ from jaxpolicy.learning import update as U
 from gym_tasks import episode
 ENV={'pend':('Pendulum-v1',200,15),'idp':('InvertedDoublePendulum-v5',100,50),'swim':('Swimmer-v5',200,100),'chee':('HalfCheetah-v5',100,100),'hop':('Hopper-v5',200,100),'walk':('Walker2d-v5',200,100)}
 from jaxpolicy.learning.sample_lqg import *
-def tag(s): return 'LTSHGFh-'[int(s.proposer)]
+def tag(s): return 'LTSHGF-'[int(s.proposer)]
 def gym(name,seed,v,**kw):
     en,T,R=ENV[name];env=gymnasium.make(en);hi=env.action_space.high;(n,)=env.observation_space.shape;L=jp.sample_lqg(limits=(-hi,hi),**kw)
     s=L.init(jp.LinearGaussian(np.zeros((T,len(hi),n),'f'),np.zeros((T,len(hi)),'f'),np.tile(np.diag((.3*hi)**2),(T,1,1))));rng=np.random.default_rng(seed);log=[];ts=[]
@@ -22,16 +22,21 @@ def rig(name,seed,v,n=10,noise=0.,meas=0,**kw):
     return f'{Lr.gap(r,s.best_policy):.2g}',*log,f'{np.median(ts):.1f}s'
 def ncp(name,seed,v,**kw):
     import noisy_cartpole as task
-    L=jp.sample_lqg(task.cost,task.final_cost,limits=(-10,10),angles=(2,),**kw);trial=jax.jit(task.trial);s=L.init(jp.LinearGaussian(jnp.zeros((60,1,4)),jnp.zeros(1),5.8**2*jnp.eye(1)),rollouts=1);log=[]
+    L=jp.sample_lqg(task.cost,task.final_cost,limits=(-10,10),angles=(2,),**kw);trial=jax.jit(task.trial);s=L.init(jp.LinearGaussian(jnp.zeros((60,1,4)),jnp.zeros(1),5.8**2*jnp.eye(1)),rollouts=1,memory=8);log=[]
     for key,tk in jax.random.split(jax.random.key(seed),(5,2)):
         X,A,_=trial(key,s.policy.K,s.policy.k,jnp.sqrt(s.policy.cov[:,0]));s,info=L.update(s,X[None],A[None]);x=trial(tk,s.policy.K,s.policy.k,jnp.zeros((60,1)))[2];log.append(f'{tag(s)}{jax.vmap(task.final_cost)(x).sum():.0f}{"*"*int(task.succeeded(x))}')
         if v: print(log[-1],f'J {info.cost:.3g} st {info.status} own {info.own} caution {s.caution:.2g} expl {s.exploration:.2g}')
     return log
-from jaxpolicy.learning import judging as J,exploring as X,problem as Pr
+from jaxpolicy.learning.models import *
+from jaxpolicy.learning import choosing as Ch,judging as J,exploring as X,problem as Pr
 from jaxpolicy.learning.planners import gradient as G,trajectory as Tr,search as Se
 from jaxpolicy.learning.models import network as N
-NN=dict(model=network_model,planners=(policy_gradient,fading_gradient,hold_start),fallback=None);GP=dict(fallback=None)
+K=U.KNOBS
+from jaxpolicy.learning.planners.rhythm import *
+NN=dict(model=network_model,planners=(policy_gradient,fading_gradient,rhythm_search),fallback=None);GP=dict(fallback=None)
 for a in sys.argv[1:]:
-    if '=' in a.split(':')[0]: exec(a);jax.clear_caches();print(a);continue
-    name,_,kw=a.partition(':');o=eval(f'dict({kw})');v=o.pop('v',0);U.DEBUG=v>1;jax.clear_caches() if 0 else 0;seeds=o.pop('s',[0])
+    if '=' in a.split(':')[0]: exec(a);'K' in a[0] or 'Se.S' in a or jax.clear_caches();print(a);continue
+    name,_,kw=a.partition(':');o=eval(f'dict({kw})');v=o.pop('v',0);U.DEBUG=Ch.DEBUG=v>1;jax.clear_caches() if 0 else 0;seeds=o.pop('s',[0])
+    if name=='ncp' and not v:
+        t=time.time();logs=[ncp(name,seed,v,**o) for seed in seeds];print(a,'success',[sum('*' in l[i] for l in logs) for i in range(5)],'cost',[round(float(np.mean([float(l[i][1:].strip('*')) for l in logs])),1) for i in range(5)],round(time.time()-t),'|',*(','.join(l[2:]) for l in logs),flush=True);continue
     for seed in seeds: print(a,seed,'=>',*(gym if name in ENV else ncp if name=='ncp' else rig)(name,seed,v,**o),flush=True)

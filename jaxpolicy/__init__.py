@@ -28,10 +28,12 @@ from jaxpolicy.fitting.smooth.estimate import SmoothInfo
 from jaxpolicy.fitting.smooth.fit import fit_smooth
 from jaxpolicy.fitting.smooth.hidden import Hidden
 from jaxpolicy.fitting.smooth.model import SmoothModel
-#from jaxpolicy.learning.guided_search import GuidedInfo, GuidedState, guided_search
+from jaxpolicy.learning import models, planners
+from jaxpolicy.learning.guided_search import GuidedInfo, GuidedState, guided_search
 from jaxpolicy.learning.inverse_lqr import InverseInfo, fit_lqr
 from jaxpolicy.learning.sample_lqg import sample_lqg
 from jaxpolicy.learning.state import Learner, LearnerInfo, LearnerState
+from jaxpolicy.storage.files import load, save
 from jaxpolicy.vocabulary.cost import QuadraticCost
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian, linear_dynamics
 from jaxpolicy.vocabulary.status import Info, Status, StatusError
@@ -83,12 +85,16 @@ __all__ = [
     "kl_step",
     "linear_dynamics",
     "linearize",
+    "load",
     "lqr",
     "marginals",
+    "models",
     "moments",
+    "planners",
     "quadratize",
     "rollout",
     "sample_lqg",
+    "save",
     "standard_errors",
     "steady_lqr",
     "trajectory_kl",

@@ -19,15 +19,17 @@ _LEAST_EFFECT = 25.0
 
 
 @jax.jit
-def exploration(state: LearnerState, problem: Problem, kept: Array) -> Array:
+def exploration(state: LearnerState, problem: Problem, kept: Array, knobs) -> Array:
     """The variance of the next noise, as a share of the first."""
     n, actions = problem.path.shape[-1], mean(problem.actions, problem.mask, 0)
     points = jnp.concatenate([problem.path[:-1], actions], axis=-1)
     B = jacobians(lambda z, t: problem.step(z[:n], z[n:], t), points)[0][..., n:]
     seen = matmul(eliminate(problem.fitted.noise).whitener, B)
     effect = jnp.sum(matmul(seen, state.first_cov) * seen, axis=-2).mean()
-    needed = jnp.clip(jnp.nan_to_num(_LEAST_EFFECT / effect, nan=1), _LEAST, 1)
+    needed = jnp.clip(jnp.nan_to_num(_LEAST_EFFECT / effect, nan=1), knobs['least'], 1)
     fragile = state.rough | problem.endings.seen
-    needed = jnp.where(fragile, _LEAST_IF_FRAGILE, needed)
-    lower = jnp.maximum(state.exploration * jnp.where(state.rough, 0.64, 0.5), jnp.minimum(needed, state.exploration))
-    return jnp.where((kept & (state.updates > 0)) | fragile, lower, state.exploration)
+    needed = jnp.where(fragile, knobs['rleast'], needed)
+    lower = jnp.maximum(state.exploration * jnp.where(state.rough, knobs['rdecay'], knobs['decay']), jnp.minimum(needed, state.exploration))
+    due = (kept & (state.updates > 0)) | fragile | (knobs['always'] > 0)
+    # Under a cap, changing the noise would use up the step.
+    return jnp.where(due & ~problem.capped, lower, state.exploration)

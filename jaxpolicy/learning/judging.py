@@ -24,9 +24,9 @@ _PATIENCE = 0.25
 # Caution falls after a step that keeps over the first share of its promise, and rises after one
 # that keeps under the second, as a trust region's radius does the other way.
 _GOOD, _POOR = 0.5, 0.2
-_LEAST_CAUTION, _MOST_CAUTION = 1 / 30, 1e3
+_LEAST_CAUTION, _IDLE_CAUTION, _MOST_CAUTION = 1 / 30, 10, 1e3
 # The weight of the last promise in a planner's trust, and the least trust.
-_FORGETTING, _LEAST_TRUST = 0.4, 0.05
+_FORGIVING, _LEAST_TRUST = 0.9, 0.005
 # A policy's own noise passes the tests of size and of whiteness at this many standard errors.
 _OWN = 6
 
@@ -83,11 +83,12 @@ def judge(state: LearnerState, objective: Objective, batch: Batch) -> tuple[Lear
     modest = jnp.abs(gain) + state.promise < 0.1 * (first_cost - record)
     bold = jnp.select([modest | (gain > _GOOD * state.promise), gain < -slack], [0.5, 1.5], 1)
     factor = jnp.where(state.rough, bold, factor)
-    caution = state.caution * jnp.where(tested, factor, jnp.where(own & started, 3, 1)).astype(cost.dtype)
-    change = _FORGETTING * (delivered.clip(_LEAST_TRUST, 1) - state.trust)
+    # If no plan was worth trying, shorter ones may be.
+    idle = jnp.where(own & started & (state.caution < _IDLE_CAUTION), 3, 1)
+    caution = state.caution * jnp.where(tested, factor, idle).astype(cost.dtype)
     proposed = tested & (jnp.arange(len(state.trust)) == state.proposer)
 
-    memory, new = memory.remember(batch, failed=own & ~kept)
+    memory, new = memory.remember(batch, failed=own & ~kept & ~better)
     state = replace(
         state,
         best_policy=select(better, state.policy, state.best_policy),
@@ -95,7 +96,7 @@ def judge(state: LearnerState, objective: Objective, batch: Batch) -> tuple[Lear
         base_policy=select(kept & own, state.policy, state.base_policy),
         borrowed=jnp.where(kept, ~own, state.borrowed),
         first_cost=first_cost,
-        trust=jnp.where(proposed, state.trust + change, state.trust),
+        trust=jnp.where(proposed, jnp.sqrt(state.trust * delivered.clip(_LEAST_TRUST, 1)), state.trust**_FORGIVING),
         caution=caution.clip(_LEAST_CAUTION, _MOST_CAUTION),
         memory=memory._replace(
             best=jnp.where(better, new, memory.best), base=jnp.where(kept, new, memory.base)

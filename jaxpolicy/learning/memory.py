@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     actions: Float[Array, "N T m"]  # as commanded
     mask: Bool[Array, "N T"]
     costs: Float[Array, "N T"]  # as measured, or zeros
+    ended: Bool[Array, " N"]  # whether the system stopped it early, rather than the memory
 
     @property
     def finite(self) -> Bool[Array, "N T"]:
@@ -32,7 +33,7 @@ class Batch(NamedTuple):
     def ends(self) -> Bool[Array, "N T"]:
         """Which transitions were the last of a rollout that ended early."""
         last = self.mask & (jnp.cumsum(self.mask, axis=1) == self.mask.sum(1, keepdims=True))
-        return last.at[:, -1].set(False)
+        return last & self.ended[:, None]
 
     @property
     def ordinary(self) -> Bool[Array, "N T"]:
@@ -42,7 +43,8 @@ class Batch(NamedTuple):
     def only(self, mask: Bool[Array, "N T"]) -> "Batch":
         """With zeros for all other transitions."""
         actions, costs = select(mask, (self.actions, self.costs), 0)
-        return Batch(select(touched(mask), self.states, 0), actions, mask, costs)
+        ended = (self.ends & mask).any(1)
+        return Batch(select(touched(mask), self.states, 0), actions, mask, costs, ended)
 
     def extent(self) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
         """The least and the greatest value of each coordinate of the state."""
@@ -64,7 +66,7 @@ class Memory(NamedTuple):
         """Room for `size` rollouts."""
         steps, none = jnp.zeros((size, horizon), dtype), jnp.zeros(size, bool)
         states, actions = jnp.zeros((size, horizon + 1, n), dtype), jnp.zeros((size, horizon, m), dtype)
-        return cls(Batch(states, actions, steps > 0, steps), jnp.zeros(size, jnp.int32), none, none)
+        return cls(Batch(states, actions, steps > 0, steps, none), jnp.zeros(size, jnp.int32), none, none)
 
     def flagged(self, flags: Bool[Array, " R"], count: int) -> Batch:
         """The first `count` flagged rollouts, and then absent ones."""

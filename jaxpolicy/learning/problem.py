@@ -12,7 +12,7 @@ from jaxpolicy.control.expansion import jacobians
 from jaxpolicy.control.linear.riccati import backward_pass
 from jaxpolicy.fitting.smooth.summaries import mean, variance
 from jaxpolicy.foundations.masks import touched
-from jaxpolicy.foundations.numerics.factorisations import eliminate, psd_root
+from jaxpolicy.foundations.numerics.factorisations import psd_root
 from jaxpolicy.foundations.numerics.products import diagonal, fenced_sum, inner, matvec
 from jaxpolicy.foundations.transforms.lanes import select
 from jaxpolicy.learning.models.coordinates import Coordinates
@@ -29,24 +29,20 @@ _ACTION_SIZE = 3
 # A tracker weighs an action's size as this many of a state's spreads. Less gives larger gains.
 _EFFORT = 4.0
 _PARTICLES = 16
+# The cost's scale is at least this share of what a step loses by coming after an end.
+_STAKE = 0.1
 
 
 class Tether(NamedTuple):
-    """A pull towards a policy's mean: ½ price |u − K x − k|², in units of its own noise."""
+    """A pull towards another policy's mean: ½ |weight (u − K x − k)|², times the cost's scale."""
 
     policy: LinearGaussian
-    whitener: Float[Array, "T m m"]
-    price: Float[Array, ""]
-
-    @classmethod
-    def of(cls, policy: LinearGaussian, price: Array) -> "Tether":
-        """The pull towards this policy."""
-        return cls(policy, eliminate(policy.cov).whitener, price)
+    weight: Float[Array, "T m m"]
 
     def cost(self, x: Array, u: Array, t: Array) -> Array:
         """The pull at one step."""
         gap = u - fenced_sum(self.policy.K[t] * x) - self.policy.k[t]
-        return 0.5 * self.price * jnp.sum((self.whitener[t] * gap).sum(-1) ** 2)
+        return 0.5 * jnp.sum((self.weight[t] * gap).sum(-1) ** 2)
 
 
 class Particles(NamedTuple):
@@ -82,15 +78,20 @@ class Problem(NamedTuple):
     scale: Float[Array, ""]
     usual_cost: Float[Array, ""]
     caution: Float[Array, ""]
-    tether: Tether | None
-    max_kl: Array | None
-    kl_price: Float[Array, ""]
+    tether: Tether
+    max_kl: Float[Array, ""]
     key: Array
+    knobs: Any = None
 
     @property
     def coordinates(self) -> Coordinates:
         """The sizes of the states and the actions."""
         return self.endings.coordinates
+
+    @property
+    def capped(self) -> Bool[Array, ""]:
+        """Whether a step's divergence from the base is limited."""
+        return self.max_kl < jnp.inf
 
     def step(self, x: Array, u: Array, t: Array) -> Array:
         """The model's next state, kept on its circles and within reach of the data."""
@@ -98,12 +99,12 @@ class Problem(NamedTuple):
 
     def stage(self, x: Array, u: Array, t: Array) -> Array:
         """The cost of one step, with any tether."""
-        return self.costs.stage(x, u, t) + (0 if self.tether is None else self.tether.cost(x, u, t))
+        return self.costs.stage(x, u, t) + self.scale * self.tether.cost(x, u, t)
 
     def peril(self, x: Array, t: Array) -> Array:
         """About what the chance of ending at x costs, for a planner that must add up its steps."""
-        stake = (self.endings.afterwards - self.usual_cost).clip(self.scale)
-        return (len(self.base) - t) * stake * self.endings.hazard(x)
+        loss = (len(self.base) - t) * (self.endings.afterwards - self.usual_cost)
+        return (loss + self.endings.penalty) * self.endings.hazard(x)
 
     def applied(self, u: Array, t: Array) -> Array:
         """The action within its limits."""
@@ -141,6 +142,7 @@ class Problem(NamedTuple):
         alive = jnp.exp(-jnp.cumsum(self.endings.hazard(xs).at[0].set(0), axis=0))
         costs = jnp.concatenate([stages, jax.vmap(self.costs.final)(last)[None]])
         total = (alive * costs + (1 - alive) * self.endings.afterwards).mean(1).sum()
+        total += (1 - alive[-1].mean()) * self.endings.penalty
         return Particles(xs, commanded, us, alive, total)
 
     def tracker(self, states: Float[Array, "T n"], actions: Float[Array, "T m"], gaps: bool = False) -> LinearGaussian:
@@ -161,8 +163,8 @@ def problem_of(
     state: LearnerState,
     objective: Objective,
     fitted: Fitted,
-    tether: Tether | None,
-    max_kl: Array | None,
+    tether: Tether,
+    max_kl: Array,
     angles: tuple[int, ...],
 ) -> Problem:
     """Fit the costs and the endings, and gather the rest."""
@@ -175,6 +177,9 @@ def problem_of(
     costs = objective.formula or fit_cost(rollouts._replace(actions=objective.applied(rollouts.actions)), coordinates)
     endings, (low, high) = fit_endings(rollouts, step_costs, coordinates), rollouts.extent()
     usual = step_costs[:, :-1, None], rollouts.ordinary
+    usual_cost = mean(*usual)[0]
+    # Where a step alive always earns the same, all that varies is whether it comes.
+    stake = endings.seen * _STAKE * jnp.abs(endings.afterwards - usual_cost)
     visited, measured = touched(base.mask), base.mask.any(0)
     path = coordinates.projected(mean(fitted.states, visited, 0))
     path, actions = select(visited.any(0), path, path[:1]), objective.applied(base.actions)
@@ -189,12 +194,11 @@ def problem_of(
         measured,
         base.mask,
         actions,
-        jnp.sqrt(variance(*usual))[0],
-        mean(*usual)[0],
+        jnp.maximum(jnp.sqrt(variance(*usual))[0], stake),
+        usual_cost,
         state.caution,
         tether,
         max_kl,
-        state.kl_price,
         jax.random.fold_in(jax.random.key(2), state.updates),
     )
     borrowed = problem.tracker(path[:-1], mean(actions, base.mask, 0))
@@ -205,6 +209,7 @@ def problem_of(
 def forecast(problem: Problem, policy: LinearGaussian) -> tuple[Array, Array]:
     """The policy's expected cost on the model, and its KL divergence from the base."""
     # The same noise for every policy makes their differences precise, and the learner pure.
-    found = problem.simulate(policy, problem.key)
+    share = jnp.where(problem.capped, 1, problem.knobs['noise'])
+    found = problem.simulate(replace(policy, cov=policy.cov * share), problem.key)
     kl = policy.kl(problem.base, found.states[:-1].swapaxes(0, 1))
     return found.cost, (found.alive[:-1].T * kl).sum(-1).mean()

@@ -32,12 +32,12 @@ class LearnerState:
             largest float until a policy has been tried.
         base_policy: Where the next plan starts: the newest policy that was about as good.
         borrowed: Whether it starts from another policy's rollouts instead, since they cost less.
+        first_cost: The mean cost of the first rollouts, from which progress is measured.
         promise: How much less than the base the model expects `policy` to cost.
         proposer: Which planner made `policy`, or −1 if it is the base again.
         trust: For each planner, the share of its promises that it has lately kept.
         caution: How dearly plans pay for the model's uncertainty.
         exploration: The noise's variance, as a share of `first_cov`.
-        kl_price: The multiplier that kept the last step within `max_kl`.
         models: What each model keeps from one fit to the next.
         rough: Whether the fallback model made the better predictions.
         rollouts: How many rollouts an update takes without compiling again.
@@ -55,7 +55,6 @@ class LearnerState:
     caution: Float[Array, ""]
     first_cov: Float[Array, "T m m"]
     exploration: Float[Array, ""]
-    kl_price: Float[Array, ""]
     memory: Memory
     models: tuple[Any, ...]
     rough: Bool[Array, ""]

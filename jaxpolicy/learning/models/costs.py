@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from jaxpolicy.fitting.smooth.readings import flat
 from jaxpolicy.fitting.smooth.regression import spread_points
 from jaxpolicy.fitting.smooth.summaries import standardised
-from jaxpolicy.foundations.numerics.products import epsilon, fenced_sum, gram, matmul, matvec
+from jaxpolicy.foundations.numerics.products import epsilon, fenced_sum, gram, matmul
 from jaxpolicy.foundations.transforms.lanes import select
 from jaxpolicy.learning.memory import Batch
 from jaxpolicy.learning.models.coordinates import Coordinates
@@ -49,7 +49,7 @@ class FittedCost(NamedTuple):
 
 def fit_cost(rollouts: Batch, coordinates: Coordinates) -> FittedCost:
     """Regress the measured costs. The last step of a rollout may hold a bonus or a penalty."""
-    states, actions, mask, costs = rollouts
+    states, actions, mask, costs, _ = rollouts
     centres = coordinates.state(flat(states[:, :-1])[spread_points(mask.ravel(), _CENTRES)])
     now, following = _features(coordinates, centres, states[:, :-1], actions), coordinates.squares(states[:, 1:])
     features = jnp.concatenate([now, following], axis=-1)

@@ -27,6 +27,7 @@ class Endings(NamedTuple):
     weights: Float[Array, " G+1"]
     seen: Array  # whether any rollout has ended
     afterwards: Float[Array, ""]
+    penalty: Float[Array, ""]  # what the last step costs beyond the one before: a fine, or a prize
 
     def hazard(self, x: Array) -> Array:
         """−log of the chance of going on from x."""
@@ -51,4 +52,6 @@ def fit_endings(rollouts: Batch, costs: Float[Array, "N T+1"], coordinates: Coor
     weights = lax.fori_loop(0, _STEPS * ends.any(), newton, start)
     ended = rollouts.ends.any(1)
     afterwards = jnp.where(ended, costs[:, -2], 0).sum() / ended.sum().clip(1)
-    return Endings(coordinates, weights, ends.any(), afterwards.astype(X.dtype))
+    jumps = jnp.where(rollouts.ends[:, 1:], jnp.diff(costs[:, :-1], axis=1), 0)
+    penalty = jumps.sum() / rollouts.ends[:, 1:].sum().clip(1)
+    return Endings(coordinates, weights, ends.any(), *(a.astype(X.dtype) for a in (afterwards, penalty)))

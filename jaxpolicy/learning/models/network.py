@@ -19,7 +19,7 @@ from jaxpolicy.fitting.smooth.model import embedded
 from jaxpolicy.fitting.smooth.readings import flat, wrapped
 from jaxpolicy.fitting.smooth.summaries import mean, standardised
 from jaxpolicy.foundations.numerics.products import gram, matmul, reciprocal_or_zero
-from jaxpolicy.foundations.transforms.lanes import select
+from jaxpolicy.foundations.transforms.lanes import all_finite, select
 from jaxpolicy.learning.memory import Memory
 from jaxpolicy.learning.models.protocol import Fitted, Model, typical
 
@@ -136,7 +136,7 @@ def _trained(weights: Weights, inputs: Array, targets: Array, odds: Array, key: 
 
 @partial(jax.jit, static_argnums=(2, 3))
 def _fit(old: Networks, memory: Memory, count: int, angles: tuple[int, ...]) -> tuple[Fitted, Networks]:
-    states, actions, mask, _ = memory.rollouts
+    states, actions, mask, *_ = memory.rollouts
     x, changes = states[:, :-1], wrapped(jnp.diff(states, axis=1), angles)
     inputs, shift, scale = standardised(flat(embedded(jnp.concatenate([x, actions], -1), angles)), mask.ravel())
     targets, offset, per_unit = standardised(flat(changes), mask.ravel())
@@ -148,6 +148,7 @@ def _fit(old: Networks, memory: Memory, count: int, angles: tuple[int, ...]) -> 
     start = select(old.fits > 0, _rescaled(old, new), old.weights)
     key = jax.random.fold_in(jax.random.key(1), old.fits)
     new = new._replace(weights=_trained(start, inputs, targets, odds.ravel(), key))
+    new = select(odds.any() & all_finite(new), new, old)
 
     dynamics, base = Ensemble(new, angles), memory.flagged(memory.base, count)
     errors = select(mask, wrapped(states[:, 1:] - dynamics.mean(x, actions), angles), 0)

@@ -10,10 +10,8 @@ from jax import Array
 from jaxpolicy.fitting.smooth.estimate import Found, default_centres, fit_transitions
 from jaxpolicy.fitting.smooth.hidden import Hidden
 from jaxpolicy.fitting.smooth.model import SmoothModel, posterior_cov
-from jaxpolicy.fitting.smooth.readings import Transitions, flat, wrapped
-from jaxpolicy.fitting.smooth.summaries import mean
-from jaxpolicy.foundations.numerics.products import diagonal, gram
-from jaxpolicy.foundations.transforms.lanes import select
+from jaxpolicy.fitting.smooth.readings import Transitions, wrapped
+from jaxpolicy.foundations.numerics.products import diagonal
 from jaxpolicy.learning.memory import Memory
 from jaxpolicy.learning.models.protocol import Fitted, Model, typical, usual_cov
 
@@ -50,7 +48,7 @@ def _fit(kept: None, memory: Memory, count: int, angles: tuple[int, ...]) -> tup
 @partial(jax.jit, static_argnames="count")
 def _transitions(memory: Memory, count: int) -> Transitions:
     horizon = memory.rollouts.mask.shape[1]
-    states, actions, mask, _ = memory.latest(max(_TRANSITIONS // horizon, 3 * count))
+    states, actions, mask, *_ = memory.latest(max(_TRANSITIONS // horizon, 3 * count))
     return Transitions(states[:, :-1], actions, states[:, 1:], mask)
 
 

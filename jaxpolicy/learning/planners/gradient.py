@@ -42,12 +42,12 @@ _RATES = Change(1.0, 0.3, 0.3, 1.0)
 
 def policy_gradient(problem: Problem) -> LinearGaussian:
     """Descend from the base policy."""
-    return _descended(problem, 1.0)
+    return _descended(problem, jnp.ones_like(problem.scale))
 
 
 def fading_gradient(problem: Problem) -> LinearGaussian:
     """The same, with less weight on each action's far effects."""
-    return _descended(problem, _FADING)
+    return _descended(problem, problem.knobs['fading'])
 
 
 @jax.jit
@@ -74,7 +74,7 @@ def _descended(problem: Problem, fading: Array | float) -> LinearGaussian:
         doubt = (jnp.sqrt((doubt * per_change**2).mean(-1) + 1e-6) * alive[:, few]).mean()
         distance = (((x - path[:, None]) * inverse) ** 2).mean(-1) * problem.measured[:, None]
         excess = (((found.commanded - found.actions) / size) ** 2).mean(-1)
-        charge = _DOUBT_CHARGE * doubt + _DISTANCE_CHARGE * (distance * alive).mean()
+        charge = problem.knobs['gdoubt'] * doubt + problem.knobs['gdist'] * (distance * alive).mean()
         # Where rollouts end, the chance of that is caution enough, and more would stall the plan.
         charge = ~problem.endings.seen * problem.caution * charge + _EXCESS_CHARGE * (excess * alive).mean()
         return found.cost * reciprocal_or_zero(horizon * problem.scale) + charge
@@ -85,8 +85,8 @@ def _descended(problem: Problem, fading: Array | float) -> LinearGaussian:
     def descend(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         change, state = carry
         slope, state = adam.update(jax.grad(loss)(change, jax.random.fold_in(problem.key, index)), state)
-        rate = (_RATE * jnp.minimum(1, 2.05 - 2 * index / _STEPS)).astype(dtype)
+        rate = (problem.knobs['rate'] * jnp.minimum(1, 2.05 - 2 * index / problem.knobs['steps'])).astype(dtype)
         return jax.tree.map(lambda a, b: a - rate * b, change, slope), state
 
     none = Change(*(jnp.zeros(shape, dtype) for shape in [(m, n), m, (horizon, m, n), (horizon, m)]))
-    return changed(lax.fori_loop(0, _STEPS, descend, (none, adam.init(none)))[0])
+    return changed(lax.fori_loop(0, problem.knobs['steps'].astype(int), descend, (none, adam.init(none)))[0])

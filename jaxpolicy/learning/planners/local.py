@@ -5,7 +5,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from jaxpolicy.control.expansion import linearize, quadratize
 from jaxpolicy.control.linear.kl_step import kl_step
@@ -32,7 +31,7 @@ def local_step(problem: Problem) -> LinearGaussian:
     dynamics = LinearGaussian(K, path[1:] - matvec(K, points.mean(0)), problem.fitted.noise)
 
     cost = quadratize(partial(convex_stage, problem), partial(convex_final, problem), path, mean_actions)
-    budget = _BUDGET * horizon * m / problem.caution if problem.max_kl is None else problem.max_kl
+    budget = jnp.minimum(_BUDGET * horizon * m / problem.caution, problem.max_kl)
     # It starts from what was applied, so that a clipped action is not taken for a large one.
     previous = replace(problem.base, k=mean_actions - matvec(problem.base.K, path[:-1]))
     policy = kl_step(previous, dynamics, cost, Gaussian(path[0], problem.fitted.noise), budget)[0]

@@ -1,86 +1,63 @@
-"""A search beyond the nearest basin: the cross-entropy method on a receding horizon.
+"""A search beyond the nearest basin: `ilqr` from random starts, on a growing horizon.
 
-It is run inside the model, as PETS runs it on the system (Chua and others, 2018), with noise that
-is correlated in time (Pinneri and others, 2020). `ilqr` then turns its path into a controller.
+Over a short horizon there are few basins, and no room to put the task off. Each longer one starts
+from the guess that the system stays where the last plan left it.
 """
+
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpolicy.foundations.numerics.products import diagonal, matmul, reciprocal_or_zero
-from jaxpolicy.learning.planners.trajectory import optimised
+from jaxpolicy.foundations.transforms.lanes import select
+from jaxpolicy.learning.planners.trajectory import Plan, optimised
 from jaxpolicy.learning.problem import Problem, forecast
+from jaxpolicy.learning.staging import loop
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
-# It looks this share of the horizon ahead, and at least this many steps, and plans this many times
-# within that distance.
-_SHARE, _LEAST_AHEAD, _PLANS = 0.25, 30, 10
-_SAMPLES, _ELITES, _ROUNDS = 96, 10, 3
-# The first noise, in units of an action's size, and the steps for which it lasts.
-_SPREAD, _LASTING = 0.6, 4.0
-# The caution that polishes its path. More would pull that back into the old basin.
-_BOLDNESS = 0.1
-_DOUBT_CHARGE = 1.0
-# A system of d states and actions is searched this number / d times, up to the second.
-_EFFORT, _MOST_SEARCHES = 30, 5
+_FIRST_SHARE, _STAGES = (0.2, 0.5), 4
+_SPREAD, _LASTING = 0.6, 0.1
+_EFFORT, _MOST_STARTS = 30, 5
+SHOW = 0
 
 
 def global_search(problem: Problem) -> LinearGaussian:
     """Search from the start state, whatever the base policy does."""
-    return optimised(problem, *_best_search(problem), _BOLDNESS * problem.caution)
+
+    def search(start: Array, best: tuple[LinearGaussian, Array]) -> tuple[LinearGaussian, Array]:
+        plan, horizons = _random_plan(problem, start)
+        plan = loop(_STAGES, lambda i, plan: optimised(problem, plan, jnp.where(i == _STAGES - 1, problem.knobs["b"], problem.knobs["bold"]) * problem.caution ** problem.knobs["smooth"], horizons[i]), plan)
+        cost = forecast(problem, plan.policy)[0]
+        if SHOW: print(f"({cost:.1f})", end="")
+        return _better((plan.policy, cost), best)
+
+    starts = min(max(_EFFORT // sum(problem.base.K.shape[1:]), 1), _MOST_STARTS)
+    return loop(starts, search, (problem.base, jnp.full_like(problem.scale, jnp.inf)))[0]
 
 
 @jax.jit
-def _best_search(problem: Problem) -> tuple[LinearGaussian, Array]:
-    def scored(key: Array) -> tuple[tuple, Array]:
-        policy, states = _searched(problem._replace(key=key))
-        return (policy, states), jnp.nan_to_num(forecast(problem, policy)[0], nan=jnp.inf)
-
-    count = min(max(_EFFORT // sum(problem.base.K.shape[1:]), 1), _MOST_SEARCHES)
-    found, costs = lax.map(scored, jax.random.split(problem.key, count))
-    return jax.tree.map(lambda leaf: leaf[costs.argmin()], found)
+def _better(new: tuple[LinearGaussian, Array], old: tuple[LinearGaussian, Array]) -> tuple:
+    return select(new[1] < old[1], new, old)
 
 
-def _searched(problem: Problem) -> tuple[LinearGaussian, Array]:
+@jax.jit
+def _random_plan(problem: Problem, start: Array) -> tuple[Plan, Array]:
+    """Actions that are correlated in time, their path on the model, and the horizons."""
     (horizon, m, _), size = problem.base.K.shape, problem.coordinates.action_size
-    ahead = min(max(int(_SHARE * horizon), _LEAST_AHEAD), horizon)
-    stride, steps = -(-ahead // _PLANS), np.arange(ahead)
-    colour = np.linalg.cholesky(np.exp(-np.abs(steps[:, None] - steps) / _LASTING)).astype(size.dtype)
+    keys, steps = jax.random.split(jax.random.fold_in(problem.key, start)), np.arange(horizon)
+    share = jax.random.uniform(keys[0], (), size.dtype, problem.knobs["lo"], problem.knobs["hi"])
+    horizons = jnp.ceil(horizon * share ** jnp.linspace(1, 0, _STAGES, dtype=size.dtype)).astype(jnp.int32)
+    memory = jnp.exp(-1 / (problem.knobs["last"] * horizons[0])).astype(size.dtype)
 
-    def totals(x: Array, actions: Array, start: Array) -> Array:
-        def advance(x: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-            u, t = now
-            within = t.clip(max=horizon - 1)
-            reached = problem.step(x, u, within)
-            cost = jax.vmap(problem.stage, (0, 0, None))(x, u, within) + problem.peril(reached, within)
-            cost += (t == horizon - 1) * jax.vmap(problem.costs.final)(reached)
-            return reached, (jnp.where(t < horizon, cost, 0), x)
+    def advance(carry: tuple[Array, Array], now: tuple[Array, Array]) -> tuple:
+        (x, noise), (t, fresh) = carry, now
+        noise = memory * noise + jnp.sqrt(1 - memory**2) * fresh
+        u = jnp.where(t < horizons[0], problem.applied(_SPREAD * size * noise, t), 0)
+        return (jnp.where(t < horizons[0], problem.step(x, u, t), x), noise), (x, u)
 
-        costs, xs = lax.scan(advance, jnp.tile(x, (_SAMPLES, 1)), (actions, start + steps))[1]
-        doubt = diagonal(problem.fitted.dynamics.doubt(xs[::stride], actions[::stride]))
-        doubt = jnp.sqrt((doubt * problem.coordinates.inverse_spread**2).sum(-1)).sum(0) * stride
-        return jnp.nan_to_num(costs.sum(0) + _DOUBT_CHARGE * problem.scale * doubt, nan=jnp.inf)
-
-    def replan(carry: tuple[Array, Array], start: Array) -> tuple[tuple, tuple]:
-        x, times = carry[0], (start + steps).clip(max=horizon - 1)
-
-        def improve(belief: tuple[Array, Array], key: Array) -> tuple[tuple, None]:
-            centre, spread = belief
-            noise = matmul(colour, jax.random.normal(key, (ahead, _SAMPLES * m), size.dtype))
-            noise = noise.reshape(ahead, _SAMPLES, m).at[:, 0].set(0)
-            actions = jax.vmap(problem.applied)(centre[:, None] + spread[:, None] * noise, times)
-            elites = actions[:, lax.top_k(-totals(x, actions, start), _ELITES)[1]]
-            return (elites.mean(1), 0.8 * elites.std(1) + 0.2 * spread), None
-
-        keys = jax.random.split(jax.random.fold_in(problem.key, start), _ROUNDS)
-        plan = lax.scan(improve, (carry[1], jnp.tile(_SPREAD * size, (ahead, 1))), keys)[0][0]
-        taken = plan[:stride]
-        x, xs = lax.scan(lambda x, now: (problem.step(x, *now), x), x, (taken, times[:stride]))
-        return (x, jnp.concatenate([plan[stride:], 0 * taken])), (xs, taken)
-
-    start = problem.path[0], jnp.zeros((ahead, m), size.dtype)
-    (last, _), (xs, us) = lax.scan(replan, start, jnp.arange(0, horizon, stride))
-    states = jnp.concatenate([xs.reshape(-1, len(last)), last[None]])[: horizon + 1]
-    return problem.tracker(states[:-1], us.reshape(-1, m)[:horizon]), states
+    noise = jax.random.normal(keys[1], (horizon + 1, m), size.dtype)
+    (last, _), (xs, us) = lax.scan(advance, (problem.path[0], noise[0]), (steps, noise[1:]))
+    policy = replace(problem.base, K=jnp.zeros_like(problem.base.K), k=us)
+    return Plan(policy, jnp.concatenate([xs, last[None]])), horizons

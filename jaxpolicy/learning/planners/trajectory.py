@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,43 +26,49 @@ _ITERATIONS, _TOLERANCE = 20, 1e-4
 _STEP_PRICE, _GAIN_PRICE = 0.05, 0.5
 
 
-@jax.jit
+class Plan(NamedTuple):
+    """A policy, and the states that it is meant to pass through."""
+
+    policy: LinearGaussian
+    states: Float[Array, "T+1 n"]
+
+
 def trajectory_step(problem: Problem) -> LinearGaussian:
     """Optimise from the measured states, which need not obey the model and so cannot diverge."""
-    return optimised(problem, problem.base, problem.path, problem.caution)
+    return optimised(problem, Plan(problem.base, problem.path), problem.caution, jnp.int32(len(problem.base))).policy
 
 
 @jax.jit
 def optimised(
-    problem: Problem, guess: LinearGaussian, states: Float[Array, "T+1 n"], caution: Array
-) -> LinearGaussian:
+    problem: Problem, guess: Plan, caution: Array, until: Array
+) -> Plan:
     """A locally optimal policy near the guess, or NaN."""
-    horizon, _, n = guess.K.shape
+    (horizon, _, n), states = guess.policy.K.shape, guess.states
 
     def plan(index: Array, carry: tuple) -> tuple:
         policy, states, value = carry
         # The first round takes no step: it finds the cost to go that prices the doubt. Nor does the
         # last: it finds the gains without the doubt, whose curvature is erratic.
         stepping, actions = index == 1, policy.mean(states[:-1])
-        price = problem.scale * jnp.where(stepping, _STEP_PRICE, _GAIN_PRICE)
+        price = problem.scale * jnp.where(stepping, problem.knobs['step'], problem.knobs['gain'])
 
         def cost(x: Array, u: Array, t: Array) -> Array:
             doubt, (slope, curvature) = problem.fitted.dynamics.doubt(x, u), (a[t + 1] for a in value)
             first_order = fenced_sum(slope * matvec(doubt, slope))
             risk = _SLOPE_CHARGE * jnp.sqrt(jnp.maximum(first_order, 1e-20))
             risk += _CURVATURE_CHARGE * 0.5 * jnp.abs(fenced_sum(curvature * doubt, (0, 1)))
-            usual = convex_stage(problem, x, u, t) + price * jnp.sum(problem.coordinates.action(u - actions[t]) ** 2)
-            return usual + jnp.where(stepping, caution, 0) * risk
+            usual = convex_stage(problem, x, u, t) + jnp.where(stepping, caution * problem.knobs['charge'], 0) * risk
+            return (t < until) * usual + price * jnp.sum(problem.coordinates.action(u - actions[t]) ** 2)
 
         found, info = ilqr(
-            problem.step,
+            lambda x, u, t: jnp.where(t < until, problem.step(x, u, t), x),
             cost,
             partial(convex_final, problem),
             states[0],
             policy,
             states=states,
             limits=problem.limits,
-            max_iterations=stepping * _ITERATIONS,
+            max_iterations=stepping * problem.knobs['its'].astype(int),
             tolerance=_TOLERANCE,
             second_order=False,
         )
@@ -69,4 +76,4 @@ def optimised(
         return select(index == 0, (policy, states, (info.costates, info.value)), found)
 
     value = jnp.zeros_like(states), jnp.zeros((horizon + 1, n, n), states.dtype)
-    return lax.fori_loop(0, 3, plan, (guess, states, value))[0]
+    return Plan(*lax.fori_loop(0, 3, plan, (*guess, value))[:2])

@@ -1,0 +1,1 @@
+"""Saving and loading, and the formats of earlier releases."""
