@@ -32,8 +32,7 @@ from jaxpolicy.learning import choosing as Ch,judging as J,exploring as X,proble
 from jaxpolicy.learning.planners import gradient as G,trajectory as Tr,search as Se
 from jaxpolicy.learning.models import network as N
 K=U.KNOBS
-from jaxpolicy.learning.planners.rhythm import *
-NN=dict(model=network_model,planners=(policy_gradient,fading_gradient,rhythm_search),fallback=None);GP=dict(fallback=None)
+NN=dict(model=network_model,planners=(policy_gradient,),fallback=None);GP=dict(fallback=None)
 for a in sys.argv[1:]:
     if '=' in a.split(':')[0]: exec(a);'K' in a[0] or 'Se.S' in a or jax.clear_caches();print(a);continue
     name,_,kw=a.partition(':');o=eval(f'dict({kw})');v=o.pop('v',0);U.DEBUG=Ch.DEBUG=v>1;jax.clear_caches() if 0 else 0;seeds=o.pop('s',[0])

@@ -21,6 +21,8 @@ _TIE = 3
 # On rough dynamics, plans go on from a policy that gives up this share of the progress so far. Its
 # rollouts show where the model was wrong, which the best policy's cannot.
 _PATIENCE = 0.25
+# There, caution falls unless a step gains this share of that progress, and rises if it loses twice it.
+_MARKED = 0.05
 # Caution falls after a step that keeps over the first share of its promise, and rises after one
 # that keeps under the second, as a trust region's radius does the other way.
 _GOOD, _POOR = 0.5, 0.2
@@ -80,8 +82,8 @@ def judge(state: LearnerState, objective: Objective, batch: Batch) -> tuple[Lear
     delivered, tested = jnp.where(sound, delivered, 0), own & started & (state.proposer >= 0)
     factor = jnp.select([~kept, delivered > _GOOD, delivered < _POOR], [3, 1 / 4, 3**0.5], 1)
     gain = base_cost - cost
-    modest = jnp.abs(gain) + state.promise < 0.1 * (first_cost - record)
-    bold = jnp.select([modest | (gain > _GOOD * state.promise), gain < -slack], [0.5, 1.5], 1)
+    marked = _MARKED * (first_cost - record)
+    bold = jnp.select([gain > marked, gain < -jnp.maximum(2 * marked, slack)], [1, 2], 0.5)
     factor = jnp.where(state.rough, bold, factor)
     # If no plan was worth trying, shorter ones may be.
     idle = jnp.where(own & started & (state.caution < _IDLE_CAUTION), 3, 1)

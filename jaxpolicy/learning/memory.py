@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from jaxpolicy.fitting.smooth.summaries import centred, mean
 from jaxpolicy.foundations.masks import touched
 from jaxpolicy.foundations.transforms.lanes import select
 
@@ -45,6 +46,10 @@ class Batch(NamedTuple):
         actions, costs = select(mask, (self.actions, self.costs), 0)
         ended = (self.ends & mask).any(1)
         return Batch(select(touched(mask), self.states, 0), actions, mask, costs, ended)
+
+    def typical_change(self) -> Float[Array, " n"]:
+        """How far a step's change in each coordinate lies from the mean change, on average."""
+        return mean(jnp.abs(centred(jnp.diff(self.states, axis=1), self.mask)), self.mask)
 
     def extent(self) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
         """The least and the greatest value of each coordinate of the state."""

@@ -77,6 +77,9 @@ class Problem(NamedTuple):
     actions: Float[Array, "N T m"]
     scale: Float[Array, ""]
     usual_cost: Float[Array, ""]
+    ceiling: Float[Array, ""]
+    progress: Float[Array, ""]
+    change: Float[Array, " n"]
     caution: Float[Array, ""]
     tether: Tether
     max_kl: Float[Array, ""]
@@ -110,10 +113,11 @@ class Problem(NamedTuple):
         """The action within its limits."""
         return u if self.limits is None else jnp.clip(u, self.limits[0][t], self.limits[1][t])
 
-    def simulate(self, policy: LinearGaussian, key: Array, fading: Array | float = 1.0) -> Particles:
+    def simulate(self, policy: LinearGaussian, key: Array, fading: Array | float = 1.0, doubting: Array | None = None) -> Particles:
         """Roll the policy out under its own noise, the sensor's and the model's.
 
-        Derivatives are multiplied by `fading` at each step that they pass back through.
+        Derivatives are multiplied by `fading` at each step that they pass back through. Each
+        particle errs by its own multiple of `doubting` times the model's doubt, the same at every step.
         """
         (horizon, m, n), fitted, dtype = policy.K.shape, self.fitted, policy.K.dtype
         keys, starts = jax.random.split(key, 4), fitted.states[:, 0]
@@ -122,7 +126,7 @@ class Problem(NamedTuple):
             # Only the variance matters here, and these are several times cheaper than normals.
             return 3**0.5 * jax.random.uniform(key, (steps, _PARTICLES, size), dtype, -1, 1)
 
-        roots = lax.stop_gradient((psd_root(policy.cov), psd_root(fitted.noise)))
+        roots = lax.stop_gradient((psd_root(policy.cov), psd_root(fitted.noise * self.knobs['fresh'])))
         offsets = policy.k[:, None] + inner(noise(keys[0], m), roots[0])
         errors, pushes = fitted.sensor * noise(keys[1], n), inner(noise(keys[2], n), roots[1])
 
@@ -131,6 +135,8 @@ class Problem(NamedTuple):
             x = x + (fading - 1) * (x - lax.stop_gradient(x))
             commanded = inner(x + error, K) + offset
             u = self.applied(commanded, t)
+            if doubting is not None:
+                push += doubting * matvec(psd_root(fitted.dynamics.doubt(x, u)), noise(keys[3], n, 1)[0])
             return self._kept(fitted.dynamics.each(x, u) + fitted.bias[t] + push), (x, commanded, u)
 
         order = jnp.argsort(~self.mask[:, 0], stable=True)
@@ -196,6 +202,9 @@ def problem_of(
         actions,
         jnp.maximum(jnp.sqrt(variance(*usual))[0], stake),
         usual_cost,
+        state.first_cost,
+        state.first_cost - objective.measured(base)[0],
+        rollouts.typical_change(),
         state.caution,
         tether,
         max_kl,
@@ -210,6 +219,11 @@ def forecast(problem: Problem, policy: LinearGaussian) -> tuple[Array, Array]:
     """The policy's expected cost on the model, and its KL divergence from the base."""
     # The same noise for every policy makes their differences precise, and the learner pure.
     share = jnp.where(problem.capped, 1, problem.knobs['noise'])
-    found = problem.simulate(replace(policy, cov=policy.cov * share), problem.key)
+    quiet = replace(policy, cov=policy.cov * share)
+    found = problem.simulate(quiet, problem.key)
     kl = policy.kl(problem.base, found.states[:-1].swapaxes(0, 1))
-    return found.cost, (found.alive[:-1].T * kl).sum(-1).mean()
+    cost = found.cost
+    if problem.limits is None:  # feedback that has lost its path can then command any force
+        feared = problem.simulate(quiet, problem.key, doubting=problem.knobs['doubt']).cost
+        cost += jnp.nan_to_num(feared - problem.ceiling - len(policy) * problem.scale, nan=jnp.inf).clip(0)
+    return cost, (found.alive[:-1].T * kl).sum(-1).mean()

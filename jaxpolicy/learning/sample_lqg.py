@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 from jaxpolicy.learning.arguments import Settings, checked_methods
 from jaxpolicy.learning.models import Model, network_model, smooth_model
 from jaxpolicy.learning.planners import (
-    fading_gradient,
     global_search,
     hold_start,
     local_step,
@@ -21,7 +20,7 @@ from jaxpolicy.learning.update import Planner, Result, update
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
 PLANNERS = local_step, trajectory_step, global_search, hold_start
-FALLBACK = network_model, (policy_gradient, fading_gradient)
+FALLBACK = network_model, (policy_gradient,)
 
 
 def sample_lqg(

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpolicy.fitting.smooth.summaries import centred, mean
 from jaxpolicy.foundations.checks import is_traced
 from jaxpolicy.foundations.transforms.solver import one_by_one
 from jaxpolicy.learning.choosing import choose
@@ -81,13 +80,13 @@ def _update(inputs: Inputs, methods: tuple[Method, ...], angles: tuple[int, ...]
     usual, kept, error = fitted(0, ~state.rough | (state.updates % _RETRIAL == 0))
     other, other_kept, other_error = fitted(1, state.rough | (error > _ROUGH))
     rough = state.rough & ~(_MARGIN * error < other_error) | (other_error < error)
-    if DEBUG: print("   err", error, other_error, end=" ")
+    if DEBUG: print("   err", error, usual and _relative_error(usual.sensor, memory), other_error, end=" ")
     state = replace(state, models=(kept, other_kept), rough=rough)
     return branch(rough, lambda: planned(1, other, state), lambda: planned(0, usual, state))
 
 
 DEBUG: Any = False
-KNOBS = dict(noise=.1, step=.05, gain=.1, its=20, bold=.3, amp=.7, end=0, decay=.25, least=.02, rdecay=.64, rleast=.01, always=1, charge=1, lo=.2, hi=.5, last=.2, gdoubt=20, gdist=.2, rate=.02, steps=60, smooth=0, fading=.93, a=1, b=.03)
+KNOBS = dict(noise=.1, step=.05, gain=.1, its=20, bold=.3, amp=.7, slow=0, fresh=1, adapt=.25, doubt=1, veto=1, rdoubt=2, end=30, decay=.25, least=.02, rdecay=.64, rleast=.01, always=1, charge=1, lo=12, hi=.5, last=.2, gdoubt=10, gdist=.2, rate=.02, steps=60, smooth=1, fading=.93, a=1, b=.03)
 _batched = one_by_one("jaxpolicy_sample_lqg", _update, static=("methods", "angles"))
 
 
@@ -105,8 +104,7 @@ def _clipped(memory: Memory, objective: Objective) -> Memory:
 @jax.jit
 def _relative_error(error: Array | None, memory: Memory) -> Array:
     """The mean over the coordinates of a model's error, in units of a typical change."""
-    states, _, mask, *_ = memory.rollouts
-    change = mean(jnp.abs(centred(jnp.diff(states, axis=1), mask)), mask)
+    change = memory.rollouts.typical_change()
     shares = (jnp.inf if error is None else error) / change
     return jnp.nan_to_num(shares.mean(where=change > 0), nan=jnp.inf, posinf=jnp.inf)
 

@@ -20,12 +20,14 @@ from jaxpolicy.fitting.smooth.readings import flat, wrapped
 from jaxpolicy.fitting.smooth.summaries import mean, standardised
 from jaxpolicy.foundations.numerics.products import gram, matmul, reciprocal_or_zero
 from jaxpolicy.foundations.transforms.lanes import all_finite, select
-from jaxpolicy.learning.memory import Memory
+from jaxpolicy.learning.memory import Batch, Memory
 from jaxpolicy.learning.models.protocol import Fitted, Model, typical
 
 _MEMBERS, _WIDTH = 2, 96
-# Each fit takes this many steps of AdamW, on this many transitions each.
-_STEPS, _BATCH, _RATE, _DECAY = 1500, 128, 5e-3, 0.02
+# Each fit takes this many steps of AdamW, on this many runs each.
+_STEPS, _BATCH, _RATE, _DECAY = 1500, 32, 5e-3, 0.02
+# The steps in a run. Errors too small to show in one step add up, as to a drift that plans exploit.
+_RUN = 4
 # A rollout is drawn this much less often for each update of its age.
 _RECENCY = 0.85
 # Errors above this share of a typical change count linearly, so that impacts do not rule the fit.
@@ -75,16 +77,17 @@ class Ensemble:
 
     def each(self, x: Array, u: Array) -> Array:
         """Share the particles out among the members, so that a policy must suit them all."""
-        z = self._inputs(x, u)
+        z = self.inputs(x, u)
         outputs = jax.vmap(_output)(self.networks.weights, z.reshape(_MEMBERS, -1, z.shape[-1]))
         return x + outputs.reshape(x.shape) * self.networks.unit + self.networks.offset
 
-    def _inputs(self, x: Array, u: Array) -> Float[Array, "N d"]:
+    def inputs(self, x: Array, u: Array) -> Float[Array, "N d"]:
+        """Standardised, in rows."""
         z = embedded(jnp.concatenate([x, u], axis=-1), self.angles) - self.networks.shift
         return (z * self.networks.scale).reshape(-1, z.shape[-1])
 
     def _changes(self, x: Array, u: Array) -> Float[Array, "E ... n"]:
-        outputs = jax.vmap(_output, (0, None))(self.networks.weights, self._inputs(x, u))
+        outputs = jax.vmap(_output, (0, None))(self.networks.weights, self.inputs(x, u))
         return outputs.reshape(-1, *x.shape) * self.networks.unit + self.networks.offset
 
 
@@ -119,27 +122,41 @@ def _rescaled(old: Networks, new: Networks) -> Weights:
     return Weights(first, second, (V * outward, c), trend * inward * outward)
 
 
-def _trained(weights: Weights, inputs: Array, targets: Array, odds: Array, key: Array) -> Weights:
+def _trained(networks: Networks, rollouts: Batch, odds: Float[Array, "R T"], key: Array, angles: tuple[int, ...]) -> Weights:
+    """Fit runs of a few steps, each from the last one's prediction. `odds` weighs their starts."""
+    states, actions, mask, *_ = rollouts
+    horizon, dtype = mask.shape[1], states.dtype
     rate = optax.linear_onecycle_schedule(_STEPS, _RATE, 0.02, 0.98, 50, 1)
-    adam = optax.adamw(lambda step: jnp.asarray(rate(step), inputs.dtype), b2=0.99, weight_decay=_DECAY)
-    rows = jax.random.choice(key, len(odds), (_STEPS, _MEMBERS, _BATCH), p=odds / odds.sum())
+    adam = optax.adamw(lambda step: jnp.asarray(rate(step), dtype), b2=0.99, weight_decay=_DECAY)
+    starts = jax.random.choice(key, odds.size, (_STEPS, _MEMBERS, _BATCH), p=odds.ravel() / odds.sum())
+    per_unit, ahead = reciprocal_or_zero(networks.unit), jnp.arange(_RUN)[:, None]
 
-    def loss(weights: Weights, rows: Array) -> Array:
-        return jnp.sqrt((_output(weights, inputs[rows]) - targets[rows]) ** 2 + _CORNER**2).sum()
+    def loss(weights: Weights, starts: Array) -> Array:
+        slots, steps = starts // horizon, starts % horizon + ahead
+        counted = jnp.cumprod(mask[slots, steps] & (steps < horizon), axis=0)
 
-    def step(carry: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], None]:
-        change, state = adam.update(jax.vmap(jax.grad(loss))(carry[0], rows), carry[1], carry[0])
+        def advance(x: Array, u: Array) -> tuple[Array, Array]:
+            change = _output(weights, Ensemble(networks, angles).inputs(x, u)) * networks.unit
+            return (x + change + networks.offset,) * 2
+
+        reached = lax.scan(advance, states[slots, steps[0]], actions[slots, steps])[1]
+        errors = wrapped(reached - states[slots, steps + 1], angles) * per_unit
+        squares = errors**2 / (1 + ahead[..., None]).astype(dtype)  # as a random walk grows
+        return jnp.sum(counted[..., None].astype(dtype) * jnp.sqrt(squares + _CORNER**2))
+
+    def step(carry: tuple[Any, Any], starts: Array) -> tuple[tuple[Any, Any], None]:
+        change, state = adam.update(jax.vmap(jax.grad(loss))(carry[0], starts), carry[1], carry[0])
         return (optax.apply_updates(carry[0], change), state), None
 
-    return lax.scan(step, (weights, adam.init(weights)), rows)[0][0]
+    return lax.scan(step, (networks.weights, adam.init(networks.weights)), starts)[0][0]
 
 
 @partial(jax.jit, static_argnums=(2, 3))
 def _fit(old: Networks, memory: Memory, count: int, angles: tuple[int, ...]) -> tuple[Fitted, Networks]:
     states, actions, mask, *_ = memory.rollouts
     x, changes = states[:, :-1], wrapped(jnp.diff(states, axis=1), angles)
-    inputs, shift, scale = standardised(flat(embedded(jnp.concatenate([x, actions], -1), angles)), mask.ravel())
-    targets, offset, per_unit = standardised(flat(changes), mask.ravel())
+    _, shift, scale = standardised(flat(embedded(jnp.concatenate([x, actions], -1), angles)), mask.ravel())
+    _, offset, per_unit = standardised(flat(changes), mask.ravel())
     unit = reciprocal_or_zero(per_unit)
     new = Networks(old.weights, shift, scale, offset, unit, old.fits + 1)
     slots, steps = jnp.indices(mask.shape)
@@ -147,7 +164,7 @@ def _fit(old: Networks, memory: Memory, count: int, angles: tuple[int, ...]) -> 
     odds = (mask & ~unseen) * _RECENCY ** memory.age[:, None].clip(max=30).astype(x.dtype)
     start = select(old.fits > 0, _rescaled(old, new), old.weights)
     key = jax.random.fold_in(jax.random.key(1), old.fits)
-    new = new._replace(weights=_trained(start, inputs, targets, odds.ravel(), key))
+    new = new._replace(weights=_trained(new._replace(weights=start), memory.rollouts._replace(mask=mask & ~unseen), odds, key, angles))
     new = select(odds.any() & all_finite(new), new, old)
 
     dynamics, base = Ensemble(new, angles), memory.flagged(memory.base, count)

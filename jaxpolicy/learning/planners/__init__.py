@@ -1,6 +1,6 @@
 """Planners. Each takes a `Problem` and proposes a policy with the base's noise, or NaN."""
 
-from jaxpolicy.learning.planners.gradient import fading_gradient, policy_gradient
+from jaxpolicy.learning.planners.gradient import policy_gradient
 from jaxpolicy.learning.planners.holding import hold_start
 from jaxpolicy.learning.planners.local import local_step
 from jaxpolicy.learning.planners.search import global_search
@@ -9,7 +9,6 @@ from jaxpolicy.learning.problem import Problem
 
 __all__ = [
     "Problem",
-    "fading_gradient",
     "global_search",
     "hold_start",
     "local_step",

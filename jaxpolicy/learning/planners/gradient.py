@@ -15,7 +15,9 @@ from jaxtyping import Float
 
 from jaxpolicy.fitting.smooth.summaries import mean
 from jaxpolicy.foundations.numerics.products import diagonal, matvec, reciprocal_or_zero
-from jaxpolicy.learning.problem import Problem
+from jaxpolicy.learning.problem import Problem, forecast
+from jaxpolicy.learning.staging import branch
+from jaxpolicy.foundations.transforms.lanes import select
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
 _STEPS, _RATE = 60, 0.02
@@ -26,6 +28,8 @@ _DOUBT_CHARGE, _DISTANCE_CHARGE = 20.0, 0.2
 _EXCESS_CHARGE = 0.1
 # Through contacts, slopes grow by the step and soon mean nothing.
 _FADING = 0.93
+# A step has stalled if it promises under this share of the progress so far.
+_STALLED = 0.25
 
 
 class Change(NamedTuple):
@@ -41,13 +45,15 @@ _RATES = Change(1.0, 0.3, 0.3, 1.0)
 
 
 def policy_gradient(problem: Problem) -> LinearGaussian:
-    """Descend from the base policy."""
-    return _descended(problem, jnp.ones_like(problem.scale))
+    """Descend from the base policy, on each action's near effects, or if that stalls on them all."""
+    near = _descended(problem, jnp.full_like(problem.scale, problem.knobs['fading']))
+    before, after = (forecast(problem, policy)[0] for policy in (problem.base, near))
 
+    def further() -> LinearGaussian:
+        far = _descended(problem, jnp.ones_like(problem.scale))
+        return select(forecast(problem, far)[0] < after, far, near)
 
-def fading_gradient(problem: Problem) -> LinearGaussian:
-    """The same, with less weight on each action's far effects."""
-    return _descended(problem, problem.knobs['fading'])
+    return branch(before - after < _STALLED * problem.progress, further, lambda: near)
 
 
 @jax.jit
@@ -57,8 +63,7 @@ def _descended(problem: Problem, fading: Array | float) -> LinearGaussian:
     path, per_gain = problem.path[:-1], size[:, None] * inverse / n**0.5
     states = problem.fitted.states
     centre = mean(states[:, :-1], problem.mask)
-    changes = jnp.abs(jnp.diff(states, axis=1) - mean(jnp.diff(states, axis=1), problem.mask))
-    per_change = reciprocal_or_zero(1.25 * mean(changes, problem.mask))
+    per_change = reciprocal_or_zero(1.25 * problem.change)
 
     def changed(change: Change) -> LinearGaussian:
         gain, offset, gains, offsets = map(jnp.multiply, _RATES, change)
@@ -76,7 +81,7 @@ def _descended(problem: Problem, fading: Array | float) -> LinearGaussian:
         excess = (((found.commanded - found.actions) / size) ** 2).mean(-1)
         charge = problem.knobs['gdoubt'] * doubt + problem.knobs['gdist'] * (distance * alive).mean()
         # Where rollouts end, the chance of that is caution enough, and more would stall the plan.
-        charge = ~problem.endings.seen * problem.caution * charge + _EXCESS_CHARGE * (excess * alive).mean()
+        charge = ~problem.endings.seen * problem.caution.clip(problem.knobs['adapt']) * charge + _EXCESS_CHARGE * (excess * alive).mean()
         return found.cost * reciprocal_or_zero(horizon * problem.scale) + charge
 
     # One wild particle must not set the scale of all later steps, so each gradient has length 1.
@@ -85,7 +90,7 @@ def _descended(problem: Problem, fading: Array | float) -> LinearGaussian:
     def descend(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         change, state = carry
         slope, state = adam.update(jax.grad(loss)(change, jax.random.fold_in(problem.key, index)), state)
-        rate = (problem.knobs['rate'] * jnp.minimum(1, 2.05 - 2 * index / problem.knobs['steps'])).astype(dtype)
+        rate = (problem.knobs['rate'] / problem.caution.clip(1, 8) ** problem.knobs['slow'] * jnp.minimum(1, 2.05 - 2 * index / problem.knobs['steps'])).astype(dtype)
         return jax.tree.map(lambda a, b: a - rate * b, change, slope), state
 
     none = Change(*(jnp.zeros(shape, dtype) for shape in [(m, n), m, (horizon, m, n), (horizon, m)]))

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxpolicy.fitting.smooth.summaries import mean
+from jaxpolicy.foundations.numerics.products import diagonal
 from jaxpolicy.learning.problem import Problem
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
@@ -46,9 +48,14 @@ def rhythm_search(problem: Problem) -> LinearGaussian:
 def _totals(problem: Problem, actions: Array) -> Array:
     """The expected cost of each sequence of `actions[T, S, m]`."""
 
+    states = problem.fitted.states
+    per_change = 1 / (1.25 * mean(jnp.abs(jnp.diff(states, axis=1)), problem.mask))
+
     def advance(carry: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[tuple, Array]:
         (x, alive), (u, t) = carry, now
         cost = alive * jax.vmap(problem.stage, (0, 0, None))(x, u, t) + (1 - alive) * problem.endings.afterwards
+        doubt = jnp.sqrt((diagonal(problem.fitted.dynamics.doubt(x, u)) * per_change**2).mean(-1))
+        cost += problem.scale * problem.knobs['rdoubt'] * alive * doubt
         x = problem._kept(problem.fitted.dynamics.mean(x, u))
         return (x, alive * jnp.exp(-problem.endings.hazard(x))), cost
 

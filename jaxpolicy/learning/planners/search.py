@@ -19,8 +19,8 @@ from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
 _FIRST_SHARE, _STAGES = (0.2, 0.5), 4
 _SPREAD, _LASTING = 0.6, 0.1
-_EFFORT, _MOST_STARTS = 30, 5
-SHOW = 0
+_EFFORT, _MOST_STARTS = 40, 8
+Scored = tuple[LinearGaussian, Array]
 
 
 def global_search(problem: Problem) -> LinearGaussian:
@@ -28,13 +28,16 @@ def global_search(problem: Problem) -> LinearGaussian:
 
     def search(start: Array, best: tuple[LinearGaussian, Array]) -> tuple[LinearGaussian, Array]:
         plan, horizons = _random_plan(problem, start)
-        plan = loop(_STAGES, lambda i, plan: optimised(problem, plan, jnp.where(i == _STAGES - 1, problem.knobs["b"], problem.knobs["bold"]) * problem.caution ** problem.knobs["smooth"], horizons[i]), plan)
-        cost = forecast(problem, plan.policy)[0]
-        if SHOW: print(f"({cost:.1f})", end="")
-        return _better((plan.policy, cost), best)
+        last = problem.caution if problem.limits is None else problem.knobs["b"]
+        cautions = jnp.array([problem.knobs["bold"]] * (_STAGES - 1) + [last])
+        plan = loop(_STAGES, lambda i, plan: optimised(problem, plan, cautions[i], horizons[i]), plan)
+        return _better((plan.policy, forecast(problem, plan.policy)[0]), best)
 
-    starts = min(max(_EFFORT // sum(problem.base.K.shape[1:]), 1), _MOST_STARTS)
-    return loop(starts, search, (problem.base, jnp.full_like(problem.scale, jnp.inf)))[0]
+    return loop(_starts(problem), search, (problem.base, jnp.full_like(problem.scale, jnp.inf)))[0]
+
+
+def _starts(problem: Problem) -> int:
+    return min(max(_EFFORT // sum(problem.base.K.shape[1:]), 1), _MOST_STARTS)
 
 
 @jax.jit
@@ -47,7 +50,9 @@ def _random_plan(problem: Problem, start: Array) -> tuple[Plan, Array]:
     """Actions that are correlated in time, their path on the model, and the horizons."""
     (horizon, m, _), size = problem.base.K.shape, problem.coordinates.action_size
     keys, steps = jax.random.split(jax.random.fold_in(problem.key, start)), np.arange(horizon)
-    share = jax.random.uniform(keys[0], (), size.dtype, problem.knobs["lo"], problem.knobs["hi"])
+    place = (start + jax.random.uniform(keys[0], (), size.dtype)) / _starts(problem)
+    least = jnp.minimum(problem.knobs["lo"] / horizon, 0.25)
+    share = least * (problem.knobs["hi"] / least) ** place
     horizons = jnp.ceil(horizon * share ** jnp.linspace(1, 0, _STAGES, dtype=size.dtype)).astype(jnp.int32)
     memory = jnp.exp(-1 / (problem.knobs["last"] * horizons[0])).astype(size.dtype)
 

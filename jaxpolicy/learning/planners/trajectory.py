@@ -63,7 +63,7 @@ def optimised(
         found, info = ilqr(
             lambda x, u, t: jnp.where(t < until, problem.step(x, u, t), x),
             cost,
-            partial(convex_final, problem),
+            lambda x: convex_final(problem, x) + jnp.where(index == 2, problem.knobs['end'], 0) * problem.scale * jnp.sum(((x - states[-1]) * problem.coordinates.inverse_spread) ** 2),
             states[0],
             policy,
             states=states,
