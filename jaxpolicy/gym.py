@@ -50,7 +50,9 @@ def limits(env: gymnasium.Env) -> tuple[np.ndarray, np.ndarray]:
     return space.low.ravel(), space.high.ravel()
 
 
-def first_policy(env: gymnasium.Env, horizon: int | None = None, noise: float = 0.3) -> LinearGaussian:
+def first_policy(
+    env: gymnasium.Env, horizon: int | None = None, noise: float = 0.3
+) -> LinearGaussian:
     """White noise about the middle of the actions' range.
 
     Args:
@@ -68,14 +70,21 @@ def first_policy(env: gymnasium.Env, horizon: int | None = None, noise: float = 
     return LinearGaussian(K, ends.mean(0), np.diag(spread**2)).checked()  # type: ignore[arg-type]
 
 
-def collect(key: Array | None, env: gymnasium.Env, policy: LinearGaussian, rollouts: int = 5, *, seed: Seed = 0) -> Rollouts:
+def collect(
+    key: Array | None,
+    env: gymnasium.Env,
+    policy: LinearGaussian,
+    rollouts: int = 5,
+    *,
+    seed: Seed = 0,
+) -> Rollouts:
     """Run u = K[t] x + k[t] + noise for T steps, or until the episode ends.
 
     The environment gets the action clipped to its limits.
 
     Args:
         key: For the policy's noise. With None, the mean action is applied.
-        seed: For `env.reset`: one for all the episodes, so that they share a start, or one for each.
+        seed: For `env.reset`: one for all the episodes, so that they share a start, or one each.
             With None, the environment's own random stream goes on.
     """
     (low, high), policy = limits(env), policy.checked()
@@ -94,7 +103,12 @@ def collect(key: Array | None, env: gymnasium.Env, policy: LinearGaussian, rollo
         noise = jax.random.normal(key, (rollouts, horizon, m, 1), policy.k.dtype)
         offsets = offsets + (np.asarray(psd_root(policy.cov)) @ np.asarray(noise))[..., 0]
     steps = rollouts, horizon
-    found = Rollouts(np.zeros((rollouts, horizon + 1, n)), np.zeros((*steps, m)), np.zeros(steps, bool), np.zeros(steps))
+    found = Rollouts(
+        np.zeros((rollouts, horizon + 1, n)),
+        np.zeros((*steps, m)),
+        np.zeros(steps, bool),
+        np.zeros(steps),
+    )
     space = env.action_space
     for states, actions, mask, costs, offset, start in zip(*found, offsets, seeds, strict=True):
         states[0] = _flat(env, env.reset(seed=None if start is None else int(start))[0])  # type: ignore[arg-type]

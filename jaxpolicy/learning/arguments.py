@@ -30,7 +30,9 @@ from jaxpolicy.vocabulary.gaussian import LinearGaussian
 _MEMORY = 100
 
 
-def checked_methods(model: Model, planners: Sequence[Planner], fallback: tuple[Model, Sequence[Planner]] | None) -> tuple[Method, ...]:
+def checked_methods(
+    model: Model, planners: Sequence[Planner], fallback: tuple[Model, Sequence[Planner]] | None
+) -> tuple[Method, ...]:
     """The caller's parts, in a form that can be hashed."""
     pairs = [(model, planners)] + ([] if fallback is None else [fallback])
     for model, planners in pairs:
@@ -50,7 +52,9 @@ class Settings(NamedTuple):
     max_kl: Any
     methods: tuple[Method, ...]
 
-    def first_state(self, policy: LinearGaussian, rollouts: int, memory: int | None) -> LearnerState:
+    def first_state(
+        self, policy: LinearGaussian, rollouts: int, memory: int | None
+    ) -> LearnerState:
         """The state before any rollout."""
         policy = policy.checked()
         if policy.K.ndim != 3:
@@ -72,7 +76,6 @@ class Settings(NamedTuple):
             first_cost=zero,
             promise=zero,
             proposer=jnp.int32(-1),
-            trust=jnp.ones(self._planners, dtype),
             caution=zero + 1,
             first_cov=policy.cov,
             exploration=zero + 1,
@@ -83,22 +86,23 @@ class Settings(NamedTuple):
             rollouts=rollouts,
         )
 
-    def inputs(self, state: LearnerState, states: Any, actions: Any, mask: Any, costs: Any) -> tuple[Inputs, tuple[int, ...]]:
+    def inputs(
+        self, state: LearnerState, states: Any, actions: Any, mask: Any, costs: Any
+    ) -> tuple[Inputs, tuple[int, ...]]:
         """The arguments of an update without a tether, and the angles."""
         require_type("state", state, LearnerState)
-        if (len(state.models), state.trust.shape[-1]) != (len(self.methods), self._planners):
-            raise ValueError("`state` is of a learner with other models or planners.")
+        if len(state.models) != len(self.methods):
+            raise ValueError("`state` is of a learner with other models.")
         dtype, n = state.policy.K.dtype, state.policy.K.shape[-1]
         cap = checked_scalar("max_kl", jnp.inf if self.max_kl is None else self.max_kl, dtype)
         if not (is_traced(cap) or cap > 0):
             raise ValueError(f"`max_kl` must be positive, not {cap}.")
-        objective, batch = self._objective(state, costs), _batch(state, states, actions, mask, costs)
+        objective, batch = (
+            self._objective(state, costs),
+            _batch(state, states, actions, mask, costs),
+        )
         slack = Tether(state.base_policy, jnp.zeros_like(state.first_cov))
         return Inputs(state, objective, batch, cap, slack), checked_angles(self.angles, n)
-
-    @property
-    def _planners(self) -> int:
-        return sum(len(method.planners) for method in self.methods)
 
     def _objective(self, state: LearnerState, costs: Any) -> Objective:
         (horizon, m, n), dtype = state.policy.K.shape[-3:], state.policy.K.dtype
@@ -128,7 +132,9 @@ def _batch(state: LearnerState, states: Any, actions: Any, mask: Any, costs: Any
     for name, array, shape in zip(Batch._fields, parts, shapes, strict=False):
         require_shape(name, array, shape, mend)
     if count > room:
-        raise ValueError(f"An update has room for {room} rollouts, not {count}. Give init a larger `memory`.")
+        raise ValueError(
+            f"An update has room for {room} rollouts, not {count}. Give init a larger `memory`."
+        )
     require_rollouts_survive(states, actions, mask, dtype)
     batch = Batch(*parts, ended=happened.any(-1) & ~happened[..., -1])
     padding = [(0, 0)] * axis + [(0, max(state.rollouts - count, 0))]

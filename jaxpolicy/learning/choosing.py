@@ -16,25 +16,18 @@ from jaxpolicy.vocabulary.status import Status, first_status
 
 # Under a cap, a step is shortened up to this many times, each time aiming at this share of the cap.
 _SHORTENINGS, _AIM = 5, 0.9
-DEBUG = False
+# Of two plans that nearly tie, the nearer to the base is safer. So a plan is charged this share of
+# the progress so far for each factor of e in its divergence.
+_NOVELTY = 1e-3
 
 
 def choose(
-    state: LearnerState,
-    problem: Problem,
-    verdict: Verdict,
-    proposals: list[LinearGaussian],
-    first: int,
+    state: LearnerState, problem: Problem, verdict: Verdict, proposals: list[LinearGaussian]
 ) -> tuple[LearnerState, LearnerInfo]:
-    """Take the proposal whose promise, times its planner's trust, is the greatest.
-
-    Args:
-        first: The place of the first proposal's planner in `state.trust`.
-    """
+    """Take the proposal that costs least on the model, or else the base again."""
     policies = stacked([problem.base, *proposals])
     policies, costs, kls = each(lambda policy: _within_cap(problem, policy), policies)
-    if DEBUG: print([round(float(c), 1) for c in costs], end=" ")
-    return _chosen(state, problem, verdict, policies, costs, kls, first)
+    return _chosen(state, problem, verdict, policies, costs, kls)
 
 
 def _within_cap(problem: Problem, policy: LinearGaussian) -> tuple[LinearGaussian, Array, Array]:
@@ -66,13 +59,12 @@ def _chosen(
     policies: LinearGaussian,
     costs: Array,
     kls: Array,
-    first: Array | int,
 ) -> tuple[LearnerState, LearnerInfo]:
     usable = (jax.vmap(all_finite)(policies) & jnp.isfinite(costs) & ~(kls > problem.max_kl))[1:]
     # The model's bias cancels in the difference between two forecasts, unless the base diverges.
     baseline = jnp.fmin(costs[0], verdict.base_cost + len(problem.base) * problem.scale)
-    promises, planners = baseline - costs[1:], first + jnp.arange(len(usable))
-    scores = jnp.where(promises > 0, state.trust[planners] ** (state.rough * problem.knobs['a']), 1) * promises
+    promises = baseline - costs[1:]
+    scores = promises - _NOVELTY * problem.progress * jnp.nan_to_num(jnp.log1p(kls[1:]))
     index = jnp.argmax(jnp.where(usable, scores, -jnp.inf))
 
     blown = verdict.own & (verdict.cost == jnp.inf)
@@ -87,7 +79,7 @@ def _chosen(
         policy=select(retreat, select(blown, state.best_policy, base), proposal),
         base_policy=select(state.borrowed, base, state.base_policy),
         promise=promise.clip(0),
-        proposer=jnp.where(retreat, -1, planners[index]).astype(jnp.int32),
+        proposer=jnp.where(retreat, -1, index).astype(jnp.int32),
         updates=state.updates + 1,
     )
     explores = jnp.isfinite(replace(state.policy, cov=state.first_cov).entropy()).all()
@@ -98,4 +90,6 @@ def _chosen(
         (~usable.any(), Status.MAX_ITERATIONS),
     )
     predicted, hidden = verdict.base_cost - promise, problem.fitted.hidden
-    return state, LearnerInfo(status, verdict.cost, verdict.own, verdict.kept, predicted, kl, hidden)
+    return state, LearnerInfo(
+        status, verdict.cost, verdict.own, verdict.kept, predicted, kl, hidden
+    )

@@ -96,8 +96,8 @@ def guided_search(
         state, info = learner.update(state, states, actions)    # rollouts of state.policies
 
     `update` takes `states[C, N, T+1, n]`, `actions[C, N, T, m]`, and optionally `mask[C, N, T]` and
-    `costs[C, N, T]`. Each local controller p takes a `sample_lqg` step on E[cost] + η KL(p ‖ π), with
-    π the global policy linearised about its rollouts. Then the optimizer fits π to the local
+    `costs[C, N, T]`. Each local controller p takes a `sample_lqg` step on E[cost] + η KL(p ‖ π),
+    with π the global policy linearised about its rollouts. Then the optimizer fits π to the local
     controllers (Montgomery and Levine, 2016). The other arguments are those of `sample_lqg`.
 
     Args:
@@ -108,7 +108,9 @@ def guided_search(
     methods = checked_methods(model, planners, fallback)
     settings = Settings(cost, final_cost, limits, angles, max_kl, methods)
 
-    def init(params: Any, policies: LinearGaussian, rollouts: int = 5, memory: int | None = None) -> GuidedState:
+    def init(
+        params: Any, policies: LinearGaussian, rollouts: int = 5, memory: int | None = None
+    ) -> GuidedState:
         policies = jax.tree.map(as_array, policies)
         if policies.K.ndim != 4:
             mend = "Stack one policy per start condition."
@@ -134,7 +136,9 @@ def guided_search(
 
         tethers = _tethers(state, inputs.batch, policy, share)
         local, info = each(improved, (state.local, inputs.batch, tethers), together=True)
-        state, loss = _trained(replace(state, local=local), inputs.objective, policy, optimizer, steps)
+        state, loss = _trained(
+            replace(state, local=local), inputs.objective, policy, optimizer, steps
+        )
         return state, GuidedInfo(**vars(info), loss=loss)
 
     return Learner(init, step)
@@ -158,7 +162,9 @@ def _tethers(state: GuidedState, batches: Batch, policy: Traced, agreement: Arra
 
     def tether(local: LearnerState, batch: Batch) -> Tether:
         points = _filled(batch.only(batch.mask & batch.finite))
-        view = linearize(lambda x, t: policy(x, *jax.tree.leaves(state.params)), points, local.first_cov)
+        view = linearize(
+            lambda x, t: policy(x, *jax.tree.leaves(state.params)), points, local.first_cov
+        )
         weight = jnp.sqrt(agreement) * eliminate(local.first_cov).whitener
         # Until it has been trained once, the global policy has nothing to say.
         return select((local.updates > 0) & all_finite((view, weight)), Tether(view, weight), 0)
@@ -176,7 +182,9 @@ def _trained(
 ) -> tuple[GuidedState, Array]:
     """The state with the global policy fitted to the local ones, and its loss."""
     local = state.local
-    loss_of = _imitation_loss(lambda params, x: policy(x, *jax.tree.leaves(params)), objective, local)
+    loss_of = _imitation_loss(
+        lambda params, x: policy(x, *jax.tree.leaves(params)), objective, local
+    )
 
     def train(_: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         params, optimizer_state = carry

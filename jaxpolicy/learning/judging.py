@@ -21,14 +21,13 @@ _TIE = 3
 # On rough dynamics, plans go on from a policy that gives up this share of the progress so far. Its
 # rollouts show where the model was wrong, which the best policy's cannot.
 _PATIENCE = 0.25
-# There, caution falls unless a step gains this share of that progress, and rises if it loses twice it.
+# There, caution falls unless a step gains this share of the progress, and rises if it loses twice
+# as much.
 _MARKED = 0.05
 # Caution falls after a step that keeps over the first share of its promise, and rises after one
 # that keeps under the second, as a trust region's radius does the other way.
 _GOOD, _POOR = 0.5, 0.2
 _LEAST_CAUTION, _IDLE_CAUTION, _MOST_CAUTION = 1 / 30, 10, 1e3
-# The weight of the last promise in a planner's trust, and the least trust.
-_FORGIVING, _LEAST_TRUST = 0.9, 0.005
 # A policy's own noise passes the tests of size and of whiteness at this many standard errors.
 _OWN = 6
 
@@ -48,7 +47,9 @@ def is_own(policy: LinearGaussian, batch: Batch, objective: Objective) -> Bool[A
     """Whether the actions differ from the policy's mean by white noise, no larger than its own."""
     used = (batch.mask & batch.finite)[..., None]
     if objective.limits is not None:  # a caller may log the clipped action
-        used &= ((batch.actions != objective.limits[0]) & (batch.actions != objective.limits[1])).all(-1, keepdims=True)
+        used &= (
+            (batch.actions != objective.limits[0]) & (batch.actions != objective.limits[1])
+        ).all(-1, keepdims=True)
     noise = jnp.where(used, batch.actions - policy.mean(batch.states[:, :-1]), 0)
     z = matvec(eliminate(policy.cov).whitener, noise)
     count = (used.sum() * z.shape[-1]).clip(1).astype(z.dtype)
@@ -60,7 +61,7 @@ def is_own(policy: LinearGaussian, batch: Batch, objective: Objective) -> Bool[A
 
 @jax.jit
 def judge(state: LearnerState, objective: Objective, batch: Batch) -> tuple[LearnerState, Verdict]:
-    """Remember the rollouts, and update the best policy, the base, the trust and the caution."""
+    """Remember the rollouts, and update the best policy, the base and the caution."""
     memory, own = state.memory, is_own(state.policy, batch, objective)
     # Pricing the records afresh lets the cost change between updates.
     best, base = (memory.flagged(flags, state.rollouts) for flags in (memory.best, memory.base))
@@ -73,22 +74,13 @@ def judge(state: LearnerState, objective: Objective, batch: Batch) -> tuple[Lear
     slack = _TIE * jnp.hypot(base_error, jnp.minimum(error, 2 * base_error))
     slack += 8 * epsilon(cost) * jnp.abs(cost)
     record = jnp.minimum(best_cost, base_cost)
-    patience = jnp.where(state.rough, _PATIENCE * (first_cost - record).clip(0), 0)
+    progress = (first_cost - record).clip(0)
+    patience = jnp.where(state.rough, _PATIENCE * progress, 0)
+    # Another policy's rollouts become the base only if they cost less.
     kept = sound & (cost <= record + own * jnp.maximum(slack, patience))
-    # The first policy of its own is a base to plan from only if another's rollouts were no better.
     better = own & sound & (cost < best_cost)
-
-    delivered = (base_cost - cost + slack) / (state.promise + slack)
-    delivered, tested = jnp.where(sound, delivered, 0), own & started & (state.proposer >= 0)
-    factor = jnp.select([~kept, delivered > _GOOD, delivered < _POOR], [3, 1 / 4, 3**0.5], 1)
-    gain = base_cost - cost
-    marked = _MARKED * (first_cost - record)
-    bold = jnp.select([gain > marked, gain < -jnp.maximum(2 * marked, slack)], [1, 2], 0.5)
-    factor = jnp.where(state.rough, bold, factor)
-    # If no plan was worth trying, shorter ones may be.
-    idle = jnp.where(own & started & (state.caution < _IDLE_CAUTION), 3, 1)
-    caution = state.caution * jnp.where(tested, factor, idle).astype(cost.dtype)
-    proposed = tested & (jnp.arange(len(state.trust)) == state.proposer)
+    factor = _caution_factor(state, base_cost - cost, slack, progress, kept)
+    caution = state.caution * jnp.where(own & started, factor, 1).astype(cost.dtype)
 
     memory, new = memory.remember(batch, failed=own & ~kept & ~better)
     state = replace(
@@ -98,7 +90,6 @@ def judge(state: LearnerState, objective: Objective, batch: Batch) -> tuple[Lear
         base_policy=select(kept & own, state.policy, state.base_policy),
         borrowed=jnp.where(kept, ~own, state.borrowed),
         first_cost=first_cost,
-        trust=jnp.where(proposed, jnp.sqrt(state.trust * delivered.clip(_LEAST_TRUST, 1)), state.trust**_FORGIVING),
         caution=caution.clip(_LEAST_CAUTION, _MOST_CAUTION),
         memory=memory._replace(
             best=jnp.where(better, new, memory.best), base=jnp.where(kept, new, memory.base)
@@ -106,3 +97,17 @@ def judge(state: LearnerState, objective: Objective, batch: Batch) -> tuple[Lear
     )
     base_cost, base_error = select(kept, (cost, error), (base_cost, base_error))
     return state, Verdict(cost, base_cost, base_error, own, kept, new.any())
+
+
+def _caution_factor(
+    state: LearnerState, gain: Array, slack: Array, progress: Array, kept: Array
+) -> Array:
+    """What the last step, which cost `gain` less than its base, says of the caution."""
+    delivered = (gain + slack) / (state.promise + slack)
+    smooth = jnp.select([~kept, delivered > _GOOD, delivered < _POOR], [3, 1 / 4, 3**0.5], 1)
+    # A rough model keeps none of its promises, so only the gain counts.
+    marked = _MARKED * progress
+    rough = jnp.select([gain > marked, gain < -jnp.maximum(2 * marked, slack)], [1, 2], 0.5)
+    # If no plan was worth trying, shorter ones may be.
+    idle = jnp.where(state.caution < _IDLE_CAUTION, 3, 1)
+    return jnp.select([state.proposer < 0, state.rough], [idle, rough], smooth)

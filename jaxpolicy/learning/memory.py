@@ -70,8 +70,13 @@ class Memory(NamedTuple):
     def empty(cls, size: int, horizon: int, n: int, m: int, dtype: jnp.dtype) -> "Memory":
         """Room for `size` rollouts."""
         steps, none = jnp.zeros((size, horizon), dtype), jnp.zeros(size, bool)
-        states, actions = jnp.zeros((size, horizon + 1, n), dtype), jnp.zeros((size, horizon, m), dtype)
-        return cls(Batch(states, actions, steps > 0, steps, none), jnp.zeros(size, jnp.int32), none, none)
+        states, actions = (
+            jnp.zeros((size, horizon + 1, n), dtype),
+            jnp.zeros((size, horizon, m), dtype),
+        )
+        return cls(
+            Batch(states, actions, steps > 0, steps, none), jnp.zeros(size, jnp.int32), none, none
+        )
 
     def flagged(self, flags: Bool[Array, " R"], count: int) -> Batch:
         """The first `count` flagged rollouts, and then absent ones."""
@@ -98,7 +103,9 @@ class Memory(NamedTuple):
         spare = jnp.argsort(jnp.where(self.best | self.base, 1, -self._staleness), stable=True)
         slots = jnp.where(ran, spare[jnp.cumsum(ran) - 1], size)  # absent rollouts take no room
         new = jnp.zeros(size, bool).at[slots].set(True, mode="drop")
-        stored = jax.tree.map(lambda old, a: old.at[slots].set(a, mode="drop"), self.rollouts, batch)
+        stored = jax.tree.map(
+            lambda old, a: old.at[slots].set(a, mode="drop"), self.rollouts, batch
+        )
         return self._replace(rollouts=stored, age=jnp.where(new, 0, self.age + 1)), new
 
     @property

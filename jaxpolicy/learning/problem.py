@@ -29,6 +29,8 @@ _ACTION_SIZE = 3
 # A tracker weighs an action's size as this many of a state's spreads. Less gives larger gains.
 _EFFORT = 4.0
 _PARTICLES = 16
+# A forecast has this share of the noise's variance. With all, a timid plan beats the optimum.
+_QUIET = 0.1
 # The cost's scale is at least this share of what a step loses by coming after an end.
 _STAKE = 0.1
 
@@ -62,7 +64,14 @@ class Problem(NamedTuple):
         base: The policy to improve, with the noise that the next one is to have.
         path: The mean of its rollouts' true states. Past their end, it stays at the start.
         measured: At which steps there was such a rollout.
+        mask: Which of those rollouts' steps happened, and `actions` their clipped actions.
         scale: How much the cost of a step varies, which no constant in it changes.
+        usual_cost: The mean cost of a step.
+        ceiling: A total cost well above the first policy's, which no plan should risk.
+        progress: How much less the base costs than the first policy did.
+        change: The size of a typical step's change in each coordinate.
+        caution: How dearly to pay for the model's doubt. It starts at 1.
+        key: For any random choice. It differs from one update to the next.
     """
 
     fitted: Fitted
@@ -84,7 +93,6 @@ class Problem(NamedTuple):
     tether: Tether
     max_kl: Float[Array, ""]
     key: Array
-    knobs: Any = None
 
     @property
     def coordinates(self) -> Coordinates:
@@ -98,7 +106,9 @@ class Problem(NamedTuple):
 
     def step(self, x: Array, u: Array, t: Array) -> Array:
         """The model's next state, kept on its circles and within reach of the data."""
-        return self._kept(self.fitted.dynamics.mean(self.coordinates.projected(x), u) + self.fitted.bias[t])
+        return self._kept(
+            self.fitted.dynamics.mean(self.coordinates.projected(x), u) + self.fitted.bias[t]
+        )
 
     def stage(self, x: Array, u: Array, t: Array) -> Array:
         """The cost of one step, with any tether."""
@@ -113,11 +123,17 @@ class Problem(NamedTuple):
         """The action within its limits."""
         return u if self.limits is None else jnp.clip(u, self.limits[0][t], self.limits[1][t])
 
-    def simulate(self, policy: LinearGaussian, key: Array, fading: Array | float = 1.0, doubting: Array | None = None) -> Particles:
+    def simulate(
+        self,
+        policy: LinearGaussian,
+        key: Array,
+        fading: Array | float = 1.0,
+        doubting: bool = False,
+    ) -> Particles:
         """Roll the policy out under its own noise, the sensor's and the model's.
 
-        Derivatives are multiplied by `fading` at each step that they pass back through. Each
-        particle errs by its own multiple of `doubting` times the model's doubt, the same at every step.
+        Derivatives are multiplied by `fading` at each step that they pass back through. If
+        `doubting`, each particle also errs by its own lasting multiple of the model's doubt.
         """
         (horizon, m, n), fitted, dtype = policy.K.shape, self.fitted, policy.K.dtype
         keys, starts = jax.random.split(key, 4), fitted.states[:, 0]
@@ -126,7 +142,7 @@ class Problem(NamedTuple):
             # Only the variance matters here, and these are several times cheaper than normals.
             return 3**0.5 * jax.random.uniform(key, (steps, _PARTICLES, size), dtype, -1, 1)
 
-        roots = lax.stop_gradient((psd_root(policy.cov), psd_root(fitted.noise * self.knobs['fresh'])))
+        roots = lax.stop_gradient((psd_root(policy.cov), psd_root(fitted.noise)))
         offsets = policy.k[:, None] + inner(noise(keys[0], m), roots[0])
         errors, pushes = fitted.sensor * noise(keys[1], n), inner(noise(keys[2], n), roots[1])
 
@@ -135,14 +151,16 @@ class Problem(NamedTuple):
             x = x + (fading - 1) * (x - lax.stop_gradient(x))
             commanded = inner(x + error, K) + offset
             u = self.applied(commanded, t)
-            if doubting is not None:
-                push += doubting * matvec(psd_root(fitted.dynamics.doubt(x, u)), noise(keys[3], n, 1)[0])
+            if doubting:
+                push += matvec(psd_root(fitted.dynamics.doubt(x, u)), noise(keys[3], n, 1)[0])
             return self._kept(fitted.dynamics.each(x, u) + fitted.bias[t] + push), (x, commanded, u)
 
         order = jnp.argsort(~self.mask[:, 0], stable=True)
         x0 = starts[order[jnp.arange(_PARTICLES) % self.mask[:, 0].sum().clip(1)]]
         steps = jnp.arange(horizon)
-        last, (xs, commanded, us) = lax.scan(advance, x0, (steps, policy.K, offsets, errors, pushes))
+        last, (xs, commanded, us) = lax.scan(
+            advance, x0, (steps, policy.K, offsets, errors, pushes)
+        )
         stages = jax.vmap(jax.vmap(self.stage, (0, 0, None)))(xs, us, steps)
         xs = jnp.concatenate([xs, last[None]])
         alive = jnp.exp(-jnp.cumsum(self.endings.hazard(xs).at[0].set(0), axis=0))
@@ -151,7 +169,9 @@ class Problem(NamedTuple):
         total += (1 - alive[-1].mean()) * self.endings.penalty
         return Particles(xs, commanded, us, alive, total)
 
-    def tracker(self, states: Float[Array, "T n"], actions: Float[Array, "T m"], gaps: bool = False) -> LinearGaussian:
+    def tracker(
+        self, states: Float[Array, "T n"], actions: Float[Array, "T m"], gaps: bool = False
+    ) -> LinearGaussian:
         """The LQR controller that holds the model near this trajectory."""
         n, points = states.shape[-1], jnp.concatenate([states, actions], axis=-1)
         unbiased = self._replace(fitted=self.fitted._replace(bias=0 * self.fitted.bias))
@@ -180,12 +200,15 @@ def problem_of(
         size = jnp.fmin(size, (objective.limits[1] - objective.limits[0]).max(0) / 2)
     coordinates = Coordinates.of(rollouts, jnp.where(size > 0, size, 1), angles)
     step_costs = objective.step_costs(rollouts)
-    costs = objective.formula or fit_cost(rollouts._replace(actions=objective.applied(rollouts.actions)), coordinates)
+    costs = objective.formula or fit_cost(
+        rollouts._replace(actions=objective.applied(rollouts.actions)), coordinates
+    )
     endings, (low, high) = fit_endings(rollouts, step_costs, coordinates), rollouts.extent()
     usual = step_costs[:, :-1, None], rollouts.ordinary
     usual_cost = mean(*usual)[0]
     # Where a step alive always earns the same, all that varies is whether it comes.
     stake = endings.seen * _STAKE * jnp.abs(endings.afterwards - usual_cost)
+    scale = jnp.maximum(jnp.sqrt(variance(*usual))[0], stake)
     visited, measured = touched(base.mask), base.mask.any(0)
     path = coordinates.projected(mean(fitted.states, visited, 0))
     path, actions = select(visited.any(0), path, path[:1]), objective.applied(base.actions)
@@ -200,10 +223,10 @@ def problem_of(
         measured,
         base.mask,
         actions,
-        jnp.maximum(jnp.sqrt(variance(*usual))[0], stake),
+        scale,
         usual_cost,
-        state.first_cost,
-        state.first_cost - objective.measured(base)[0],
+        state.first_cost + len(path) * scale,
+        (state.first_cost - objective.measured(base)[0]).clip(0),
         rollouts.typical_change(),
         state.caution,
         tether,
@@ -217,13 +240,12 @@ def problem_of(
 @jax.jit
 def forecast(problem: Problem, policy: LinearGaussian) -> tuple[Array, Array]:
     """The policy's expected cost on the model, and its KL divergence from the base."""
+    # Under a cap, the divergence must be that of the rollouts to come.
+    quiet = replace(policy, cov=jnp.where(problem.capped, policy.cov, _QUIET * policy.cov))
     # The same noise for every policy makes their differences precise, and the learner pure.
-    share = jnp.where(problem.capped, 1, problem.knobs['noise'])
-    quiet = replace(policy, cov=policy.cov * share)
     found = problem.simulate(quiet, problem.key)
-    kl = policy.kl(problem.base, found.states[:-1].swapaxes(0, 1))
-    cost = found.cost
+    kl, cost = policy.kl(problem.base, found.states[:-1].swapaxes(0, 1)), found.cost
     if problem.limits is None:  # feedback that has lost its path can then command any force
-        feared = problem.simulate(quiet, problem.key, doubting=problem.knobs['doubt']).cost
-        cost += jnp.nan_to_num(feared - problem.ceiling - len(policy) * problem.scale, nan=jnp.inf).clip(0)
+        feared = problem.simulate(quiet, problem.key, doubting=True).cost
+        cost += jnp.nan_to_num(feared - problem.ceiling, nan=jnp.inf).clip(0)
     return cost, (found.alive[:-1].T * kl).sum(-1).mean()

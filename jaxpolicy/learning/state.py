@@ -34,12 +34,12 @@ class LearnerState:
         borrowed: Whether it starts from another policy's rollouts instead, since they cost less.
         first_cost: The mean cost of the first rollouts, from which progress is measured.
         promise: How much less than the base the model expects `policy` to cost.
-        proposer: Which planner made `policy`, or −1 if it is the base again.
-        trust: For each planner, the share of its promises that it has lately kept.
+        proposer: The index of the planner that made `policy`, or −1 if it is the base again.
         caution: How dearly plans pay for the model's uncertainty.
         exploration: The noise's variance, as a share of `first_cov`.
         models: What each model keeps from one fit to the next.
         rough: Whether the fallback model made the better predictions.
+        updates: How many there have been.
         rollouts: How many rollouts an update takes without compiling again.
     """
 
@@ -51,7 +51,6 @@ class LearnerState:
     first_cost: Float[Array, ""]
     promise: Float[Array, ""]
     proposer: Int[Array, ""]
-    trust: Float[Array, " P"]
     caution: Float[Array, ""]
     first_cov: Float[Array, "T m m"]
     exploration: Float[Array, ""]
@@ -88,8 +87,8 @@ class LearnerInfo(Diagnosed):
 
     _advice: ClassVar = {
         Status.INVALID_INPUT: (
-            "the rollouts or their costs hold NaN or inf from the first step, or none ran, so there "
-            "was nothing to learn from. The next policy is the best so far."
+            "the rollouts or their costs hold NaN or inf from the first step, or none ran, so "
+            "there was nothing to learn from. Check the sensors, the cost and `mask`."
         ),
         Status.UNEXPLORED: (
             "the policy's cov is singular, so its rollouts cannot show what the actions do. "

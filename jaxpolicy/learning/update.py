@@ -67,12 +67,9 @@ def _update(inputs: Inputs, methods: tuple[Method, ...], angles: tuple[int, ...]
         return found, kept, _relative_error(found and found.error, memory)
 
     def planned(index: int, fit: Any, state: LearnerState) -> Result:
-        knobs = {k: jnp.float32(v) for k, v in KNOBS.items()}
-        state, problem = _explored(inputs._replace(state=state), fit, verdict, angles, knobs)
-        problem = problem._replace(knobs=knobs)
+        state, problem = _explored(inputs._replace(state=state), fit, verdict, angles)
         proposals = [planner(problem) for planner in methods[index].planners]
-        first = sum(len(method.planners) for method in methods[:index])
-        return choose(state, problem, verdict, proposals, first)
+        return choose(state, problem, verdict, proposals)
 
     if len(methods) == 1:
         fit, kept = methods[0].model.fit(state.models[0], memory, state.rollouts, angles)
@@ -80,13 +77,10 @@ def _update(inputs: Inputs, methods: tuple[Method, ...], angles: tuple[int, ...]
     usual, kept, error = fitted(0, ~state.rough | (state.updates % _RETRIAL == 0))
     other, other_kept, other_error = fitted(1, state.rough | (error > _ROUGH))
     rough = state.rough & ~(_MARGIN * error < other_error) | (other_error < error)
-    if DEBUG: print("   err", error, usual and _relative_error(usual.sensor, memory), other_error, end=" ")
     state = replace(state, models=(kept, other_kept), rough=rough)
     return branch(rough, lambda: planned(1, other, state), lambda: planned(0, usual, state))
 
 
-DEBUG: Any = False
-KNOBS = dict(noise=.1, step=.05, gain=.1, its=20, bold=.3, amp=.7, slow=0, fresh=1, adapt=.25, doubt=1, veto=1, rdoubt=2, end=30, decay=.25, least=.02, rdecay=.64, rleast=.01, always=1, charge=1, lo=12, hi=.5, last=.2, gdoubt=10, gdist=.2, rate=.02, steps=60, smooth=1, fading=.93, a=1, b=.03)
 _batched = one_by_one("jaxpolicy_sample_lqg", _update, static=("methods", "angles"))
 
 
@@ -111,11 +105,11 @@ def _relative_error(error: Array | None, memory: Memory) -> Array:
 
 @partial(jax.jit, static_argnames="angles")
 def _explored(
-    inputs: Inputs, fit: Fitted, verdict: Verdict, angles: tuple[int, ...], knobs
+    inputs: Inputs, fit: Fitted, verdict: Verdict, angles: tuple[int, ...]
 ) -> tuple[LearnerState, Problem]:
     """The state with the next policy's noise, and the problem for the planners."""
     state = inputs.state
     problem = problem_of(state, inputs.objective, fit, inputs.tether, inputs.max_kl, angles)
-    share = exploration(state, problem, verdict.kept & verdict.own, knobs)
+    share = exploration(state, problem, verdict)
     base = replace(problem.base, cov=share * state.first_cov)
     return replace(state, exploration=share), problem._replace(base=base)

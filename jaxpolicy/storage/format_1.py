@@ -26,7 +26,9 @@ def from_positions(leaves: list[np.ndarray], like: Any) -> Any:
             "Build `like` as the stored object was built."
         )
     return outline.unflatten(
-        _learner(leaves[end - size : end], node) if isinstance(node, LearnerState) else leaves[end - 1]
+        _learner(leaves[end - size : end], node)
+        if isinstance(node, LearnerState)
+        else leaves[end - 1]
         for node, size, end in zip(nodes, sizes, np.cumsum(sizes), strict=True)
     )
 
@@ -65,7 +67,6 @@ def _learner(leaves: list[np.ndarray], like: LearnerState) -> LearnerState:
         first_cost=np.where(ran.any((-2, -1)), best_cost, 0),
         promise=np.maximum(best_cost - predicted, 0),
         proposer=np.where(stepped, 0, -1),
-        trust=blank.trust + 1,
         caution=caution,
         first_cov=first_cov,
         exploration=exploration,

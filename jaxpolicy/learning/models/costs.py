@@ -40,7 +40,9 @@ class FittedCost(NamedTuple):
     def stage(self, x: Array, u: Array, t: Array) -> Array:
         """The cost of one step."""
         now = fenced_sum(_features(self.coordinates, self.centres, x, u) * self.of_step)
-        return self.constant + now + (t > 0) * fenced_sum(self.coordinates.squares(x) * self.of_next)
+        return (
+            self.constant + now + (t > 0) * fenced_sum(self.coordinates.squares(x) * self.of_next)
+        )
 
     def final(self, x: Array) -> Array:
         """The cost of the last state."""
@@ -51,7 +53,10 @@ def fit_cost(rollouts: Batch, coordinates: Coordinates) -> FittedCost:
     """Regress the measured costs. The last step of a rollout may hold a bonus or a penalty."""
     states, actions, mask, costs, _ = rollouts
     centres = coordinates.state(flat(states[:, :-1])[spread_points(mask.ravel(), _CENTRES)])
-    now, following = _features(coordinates, centres, states[:, :-1], actions), coordinates.squares(states[:, 1:])
+    now, following = (
+        _features(coordinates, centres, states[:, :-1], actions),
+        coordinates.squares(states[:, 1:]),
+    )
     features = jnp.concatenate([now, following], axis=-1)
     usual = rollouts.ordinary
     weights, constant = _by_evidence(flat(features), costs.ravel(), usual.ravel())
@@ -67,7 +72,11 @@ def _features(coordinates: Coordinates, centres: Array, x: Array, u: Array) -> A
     d = both.shape[-1]
     rows, columns = np.triu_indices(d) if d <= _CROSSED else np.diag_indices(d)
     products = both * both if d > _CROSSED else both[..., rows] * both[..., columns]
-    distances = fenced_sum(z * z)[..., None] + fenced_sum(centres**2) - 2 * jnp.matmul(z, centres.T, precision='highest')
+    distances = (
+        fenced_sum(z * z)[..., None]
+        + fenced_sum(centres**2)
+        - 2 * jnp.matmul(z, centres.T, precision="highest")
+    )
     return jnp.concatenate([both, 0.3 * products, jnp.exp(-distances / z.shape[-1])], axis=-1)
 
 
@@ -84,6 +93,8 @@ def _by_evidence(
     ridges = values.max().clip(1) * jnp.geomspace(8 * epsilon(X), 1e3, _RIDGES, dtype=X.dtype)
     fits = matmul(vectors, matmul(vectors.T, matmul(X.T, y)) / (values + ridges))
     misfit = ((y - matmul(X, fits)) ** 2).sum(0) + ridges * (fits**2).sum(0)
-    best = jnp.argmin((count - 1) * jnp.log(misfit + epsilon(X) ** 2) + jnp.log1p(values / ridges).sum(0))
+    best = jnp.argmin(
+        (count - 1) * jnp.log(misfit + epsilon(X) ** 2) + jnp.log1p(values / ridges).sum(0)
+    )
     weights = jnp.where(per_unit > 0, fits[:, best] / per_unit, 0)
     return weights, level[0] - fenced_sum(centre * weights)

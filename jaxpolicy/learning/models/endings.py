@@ -38,7 +38,9 @@ class Endings(NamedTuple):
 def fit_endings(rollouts: Batch, costs: Float[Array, "N T+1"], coordinates: Coordinates) -> Endings:
     """Tell the last states of the rollouts that ended early from all the others."""
     mask, ends = rollouts.mask.ravel(), rollouts.ends.ravel()
-    X = jnp.pad(flat(coordinates.squares(rollouts.states[:, 1:])), ((0, 0), (1, 0)), constant_values=1)
+    X = jnp.pad(
+        flat(coordinates.squares(rollouts.states[:, 1:])), ((0, 0), (1, 0)), constant_values=1
+    )
     X = select(mask, X, 0).T
     ridge = jnp.full(len(X), _RIDGE, X.dtype).at[0].multiply(1e-3)
 
@@ -48,10 +50,16 @@ def fit_endings(rollouts: Batch, costs: Float[Array, "N T+1"], coordinates: Coor
         step = ridge_gain(inner(X * p * (1 - p), X), slope[None], ridge)[0]
         return weights - step / (jnp.abs(fenced_sum(X * step[:, None], 0)).max() / _LONGEST).clip(1)
 
-    start = jnp.zeros_like(ridge).at[0].set(jnp.log(ends.sum().clip(1) / mask.sum().clip(1)).astype(X.dtype))
+    start = (
+        jnp.zeros_like(ridge)
+        .at[0]
+        .set(jnp.log(ends.sum().clip(1) / mask.sum().clip(1)).astype(X.dtype))
+    )
     weights = lax.fori_loop(0, _STEPS * ends.any(), newton, start)
     ended = rollouts.ends.any(1)
     afterwards = jnp.where(ended, costs[:, -2], 0).sum() / ended.sum().clip(1)
     jumps = jnp.where(rollouts.ends[:, 1:], jnp.diff(costs[:, :-1], axis=1), 0)
     penalty = jumps.sum() / rollouts.ends[:, 1:].sum().clip(1)
-    return Endings(coordinates, weights, ends.any(), *(a.astype(X.dtype) for a in (afterwards, penalty)))
+    return Endings(
+        coordinates, weights, ends.any(), *(a.astype(X.dtype) for a in (afterwards, penalty))
+    )

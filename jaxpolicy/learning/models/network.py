@@ -34,8 +34,8 @@ _RECENCY = 0.85
 _CORNER = 0.1
 # One run of this many steps in this many is not trained on, and measures the error.
 _SEGMENT, _FOLDS = 8, 12
-# The shares of its errors along the base that recur at the same step, and of their variance that does not.
-_RECURRING, _FRESH = 1.0, 0.25
+# Its mean error at each step of the base recurs. Of the errors' variance, this share is fresh.
+_FRESH = 0.25
 # A network extrapolates badly.
 _REACH = 0.5
 
@@ -122,13 +122,21 @@ def _rescaled(old: Networks, new: Networks) -> Weights:
     return Weights(first, second, (V * outward, c), trend * inward * outward)
 
 
-def _trained(networks: Networks, rollouts: Batch, odds: Float[Array, "R T"], key: Array, angles: tuple[int, ...]) -> Weights:
+def _trained(
+    networks: Networks,
+    rollouts: Batch,
+    odds: Float[Array, "R T"],
+    key: Array,
+    angles: tuple[int, ...],
+) -> Weights:
     """Fit runs of a few steps, each from the last one's prediction. `odds` weighs their starts."""
     states, actions, mask, *_ = rollouts
     horizon, dtype = mask.shape[1], states.dtype
     rate = optax.linear_onecycle_schedule(_STEPS, _RATE, 0.02, 0.98, 50, 1)
     adam = optax.adamw(lambda step: jnp.asarray(rate(step), dtype), b2=0.99, weight_decay=_DECAY)
-    starts = jax.random.choice(key, odds.size, (_STEPS, _MEMBERS, _BATCH), p=odds.ravel() / odds.sum())
+    starts = jax.random.choice(
+        key, odds.size, (_STEPS, _MEMBERS, _BATCH), p=odds.ravel() / odds.sum()
+    )
     per_unit, ahead = reciprocal_or_zero(networks.unit), jnp.arange(_RUN)[:, None]
 
     def loss(weights: Weights, starts: Array) -> Array:
@@ -152,10 +160,14 @@ def _trained(networks: Networks, rollouts: Batch, odds: Float[Array, "R T"], key
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _fit(old: Networks, memory: Memory, count: int, angles: tuple[int, ...]) -> tuple[Fitted, Networks]:
+def _fit(
+    old: Networks, memory: Memory, count: int, angles: tuple[int, ...]
+) -> tuple[Fitted, Networks]:
     states, actions, mask, *_ = memory.rollouts
     x, changes = states[:, :-1], wrapped(jnp.diff(states, axis=1), angles)
-    _, shift, scale = standardised(flat(embedded(jnp.concatenate([x, actions], -1), angles)), mask.ravel())
+    _, shift, scale = standardised(
+        flat(embedded(jnp.concatenate([x, actions], -1), angles)), mask.ravel()
+    )
     _, offset, per_unit = standardised(flat(changes), mask.ravel())
     unit = reciprocal_or_zero(per_unit)
     new = Networks(old.weights, shift, scale, offset, unit, old.fits + 1)
@@ -164,17 +176,33 @@ def _fit(old: Networks, memory: Memory, count: int, angles: tuple[int, ...]) -> 
     odds = (mask & ~unseen) * _RECENCY ** memory.age[:, None].clip(max=30).astype(x.dtype)
     start = select(old.fits > 0, _rescaled(old, new), old.weights)
     key = jax.random.fold_in(jax.random.key(1), old.fits)
-    new = new._replace(weights=_trained(new._replace(weights=start), memory.rollouts._replace(mask=mask & ~unseen), odds, key, angles))
+    new = new._replace(
+        weights=_trained(
+            new._replace(weights=start),
+            memory.rollouts._replace(mask=mask & ~unseen),
+            odds,
+            key,
+            angles,
+        )
+    )
     new = select(odds.any() & all_finite(new), new, old)
 
     dynamics, base = Ensemble(new, angles), memory.flagged(memory.base, count)
     errors = select(mask, wrapped(states[:, 1:] - dynamics.mean(x, actions), angles), 0)
     along = wrapped(base.states[:, 1:] - dynamics.mean(base.states[:, :-1], base.actions), angles)
     noise = gram(flat(select(base.mask, along, 0)).T) / base.mask.sum().clip(1)
-    error = typical(errors, unseen)
-    nothing = Hidden(jnp.int32(0), jnp.bool(False), jnp.zeros(len(unit), bool))
-    rest = 0 * unit, base.states, _RECURRING * mean(along, base.mask, 0), jnp.full((), _REACH, x.dtype), nothing, jnp.bool(True)
-    return Fitted(dynamics, _FRESH * noise, error, *rest), new
+    fitted = Fitted(
+        dynamics,
+        noise=_FRESH * noise,
+        error=typical(errors, unseen),
+        sensor=jnp.zeros_like(unit),
+        states=base.states,
+        bias=mean(along, base.mask, 0),
+        reach=jnp.full((), _REACH, x.dtype),
+        hidden=Hidden(jnp.int32(0), jnp.bool(False), jnp.zeros(len(unit), bool)),
+        rough=jnp.bool(True),
+    )
+    return fitted, new
 
 
 network_model = Model(_init, _fit)

@@ -11,7 +11,7 @@ from jaxpolicy.fitting.smooth.hidden import Hidden
 from jaxpolicy.foundations.numerics.products import gram
 from jaxpolicy.learning.memory import Memory
 
-_CUT = 4
+_CUT = 4  # in typical errors
 
 
 class Dynamics(Protocol):
@@ -31,11 +31,11 @@ class Dynamics(Protocol):
 
 
 class Fitted(NamedTuple):
-    """A model, and what it found out about the rollouts."""
+    """A model, and what it found out about the rollouts. N is the number of the base's."""
 
     dynamics: Dynamics
-    noise: Float[Array, "n n"]  # the covariance of its errors on transitions that it did not see
-    error: Float[Array, " n"]  # their median size, by which models are compared
+    noise: Float[Array, "n n"]  # the covariance of its errors along the base's rollouts
+    error: Float[Array, " n"]  # the median error on unseen steps, by which models are compared
     sensor: Float[Array, " n"]  # the standard deviation of a reading
     states: Float[Array, "N T+1 n"]  # the true states behind the base's rollouts
     bias: Float[Array, "T n"]  # the part of each step's error there that will recur
@@ -49,8 +49,8 @@ class Model(NamedTuple):
 
     Attributes:
         init: `init(n, m, angles, dtype)` gives what one fit hands to the next.
-        fit: `fit(kept, memory, count, angles)` gives a `Fitted` and the next `kept`. The base has up
-            to `count` rollouts, and the memory's actions are clipped.
+        fit: `fit(kept, memory, count, angles)` gives a `Fitted` and the next `kept`. The base has
+            up to `count` rollouts, and the memory's actions are clipped.
     """
 
     init: Callable[[int, int, tuple[int, ...], Any], Any]

@@ -56,7 +56,9 @@ def _transitions(memory: Memory, count: int) -> Transitions:
 def _fitted(found: Found, hidden: Hidden, given: Transitions, count: int) -> Fitted:
     # Left-out errors would be those of a model without the very rollouts that the plan starts from.
     states, mask = found.smoothed[:count], given.mask
-    along = wrapped(states[:, 1:] - found.model.mean(states[:, :-1], given.u[:count]), found.model.angles)
+    along = wrapped(
+        states[:, 1:] - found.model.mean(states[:, :-1], given.u[:count]), found.model.angles
+    )
     return Fitted(
         Posterior(found.model),
         noise=usual_cov(along, mask[:count]),

@@ -16,9 +16,12 @@ from jaxpolicy.foundations.numerics.products import fenced_sum, gram, matvec
 from jaxpolicy.learning.problem import Problem
 
 
-def convexified(cost: Callable[..., Array], z: Float[Array, " d"], inverse_sizes: Array, *fixed: Any) -> Array:
-    """cost(z, *fixed), with each eigenvalue of its Hessian in z by its size (Dauphin and others, 2014).
+def convexified(
+    cost: Callable[..., Array], z: Float[Array, " d"], inverse_sizes: Array, *fixed: Any
+) -> Array:
+    """cost(z, *fixed), with each eigenvalue of its Hessian in z replaced by its size.
 
+    That is saddle-free Newton's method (Dauphin and others, 2014).
     `cost` must close over no arrays, and nothing but z has a derivative.
     """
 
@@ -38,7 +41,9 @@ def convexified(cost: Callable[..., Array], z: Float[Array, " d"], inverse_sizes
     def value(z: Array, scale: Array, fixed: tuple) -> Array:
         return cost(z, *fixed)
 
-    value.defjvp(lambda primals, tangents: (value(*primals), fenced_sum(slope(*primals) * tangents[0])))
+    value.defjvp(
+        lambda primals, tangents: (value(*primals), fenced_sum(slope(*primals) * tangents[0]))
+    )
     return value(z, jnp.where(inverse_sizes > 0, inverse_sizes, 1), fixed)
 
 
@@ -48,10 +53,14 @@ def convex_stage(problem: Problem, x: Array, u: Array, t: Array) -> Array:
     def cost(z: Array, problem: Problem, t: Array) -> Array:
         return problem.stage(z[: len(x)], z[len(x) :], t) + problem.peril(z[: len(x)], t)
 
-    sizes = jnp.concatenate([problem.coordinates.inverse_spread, 1 / problem.coordinates.action_size])
+    sizes = jnp.concatenate(
+        [problem.coordinates.inverse_spread, 1 / problem.coordinates.action_size]
+    )
     return convexified(cost, jnp.concatenate([x, u]), sizes, problem, t)
 
 
 def convex_final(problem: Problem, x: Array) -> Array:
     """The last state's cost."""
-    return convexified(lambda x, costs: costs.final(x), x, problem.coordinates.inverse_spread, problem.costs)
+    return convexified(
+        lambda x, costs: costs.final(x), x, problem.coordinates.inverse_spread, problem.costs
+    )

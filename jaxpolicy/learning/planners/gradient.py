@@ -15,15 +15,17 @@ from jaxtyping import Float
 
 from jaxpolicy.fitting.smooth.summaries import mean
 from jaxpolicy.foundations.numerics.products import diagonal, matvec, reciprocal_or_zero
+from jaxpolicy.foundations.transforms.lanes import select
 from jaxpolicy.learning.problem import Problem, forecast
 from jaxpolicy.learning.staging import branch
-from jaxpolicy.foundations.transforms.lanes import select
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
 _STEPS, _RATE = 60, 0.02
 # At a caution of 1, a step is charged these shares of the cost's scale: for the model's doubt, in
 # units of a typical change, and for the square of its distance from the base's path.
-_DOUBT_CHARGE, _DISTANCE_CHARGE = 20.0, 0.2
+_DOUBT_CHARGE, _DISTANCE_CHARGE = 10.0, 0.2
+# With less caution than this, plans find gaits that only the model has.
+_LEAST_CAUTION = 0.25
 # A command beyond its limit has no slope, so this draws it back.
 _EXCESS_CHARGE = 0.1
 # Through contacts, slopes grow by the step and soon mean nothing.
@@ -45,8 +47,8 @@ _RATES = Change(1.0, 0.3, 0.3, 1.0)
 
 
 def policy_gradient(problem: Problem) -> LinearGaussian:
-    """Descend from the base policy, on each action's near effects, or if that stalls on them all."""
-    near = _descended(problem, jnp.full_like(problem.scale, problem.knobs['fading']))
+    """Descend from the base policy on each action's near effects, or if that stalls on all."""
+    near = _descended(problem, jnp.full_like(problem.scale, _FADING))
     before, after = (forecast(problem, policy)[0] for policy in (problem.base, near))
 
     def further() -> LinearGaussian:
@@ -79,19 +81,28 @@ def _descended(problem: Problem, fading: Array | float) -> LinearGaussian:
         doubt = (jnp.sqrt((doubt * per_change**2).mean(-1) + 1e-6) * alive[:, few]).mean()
         distance = (((x - path[:, None]) * inverse) ** 2).mean(-1) * problem.measured[:, None]
         excess = (((found.commanded - found.actions) / size) ** 2).mean(-1)
-        charge = problem.knobs['gdoubt'] * doubt + problem.knobs['gdist'] * (distance * alive).mean()
+        charge = _DOUBT_CHARGE * doubt + _DISTANCE_CHARGE * (distance * alive).mean()
         # Where rollouts end, the chance of that is caution enough, and more would stall the plan.
-        charge = ~problem.endings.seen * problem.caution.clip(problem.knobs['adapt']) * charge + _EXCESS_CHARGE * (excess * alive).mean()
+        charge = (
+            ~problem.endings.seen * problem.caution.clip(_LEAST_CAUTION) * charge
+            + _EXCESS_CHARGE * (excess * alive).mean()
+        )
         return found.cost * reciprocal_or_zero(horizon * problem.scale) + charge
 
     # One wild particle must not set the scale of all later steps, so each gradient has length 1.
-    adam = optax.chain(optax.zero_nans(), optax.clip_by_global_norm(1e-6), optax.scale_by_adam(0.8, 0.95, 1e-14))
+    adam = optax.chain(
+        optax.zero_nans(), optax.clip_by_global_norm(1e-6), optax.scale_by_adam(0.8, 0.95, 1e-14)
+    )
 
     def descend(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         change, state = carry
-        slope, state = adam.update(jax.grad(loss)(change, jax.random.fold_in(problem.key, index)), state)
-        rate = (problem.knobs['rate'] / problem.caution.clip(1, 8) ** problem.knobs['slow'] * jnp.minimum(1, 2.05 - 2 * index / problem.knobs['steps'])).astype(dtype)
+        slope, state = adam.update(
+            jax.grad(loss)(change, jax.random.fold_in(problem.key, index)), state
+        )
+        rate = (_RATE * jnp.minimum(1, 2.05 - 2 * index / _STEPS)).astype(dtype)
         return jax.tree.map(lambda a, b: a - rate * b, change, slope), state
 
-    none = Change(*(jnp.zeros(shape, dtype) for shape in [(m, n), m, (horizon, m, n), (horizon, m)]))
-    return changed(lax.fori_loop(0, problem.knobs['steps'].astype(int), descend, (none, adam.init(none)))[0])
+    none = Change(
+        *(jnp.zeros(shape, dtype) for shape in [(m, n), m, (horizon, m, n), (horizon, m)])
+    )
+    return changed(lax.fori_loop(0, _STEPS, descend, (none, adam.init(none)))[0])

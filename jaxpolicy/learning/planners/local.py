@@ -30,7 +30,9 @@ def local_step(problem: Problem) -> LinearGaussian:
     # These offsets reproduce the mean of the rollouts, whatever the model's bias.
     dynamics = LinearGaussian(K, path[1:] - matvec(K, points.mean(0)), problem.fitted.noise)
 
-    cost = quadratize(partial(convex_stage, problem), partial(convex_final, problem), path, mean_actions)
+    cost = quadratize(
+        partial(convex_stage, problem), partial(convex_final, problem), path, mean_actions
+    )
     budget = jnp.minimum(_BUDGET * horizon * m / problem.caution, problem.max_kl)
     # It starts from what was applied, so that a clipped action is not taken for a large one.
     previous = replace(problem.base, k=mean_actions - matvec(problem.base.K, path[:-1]))

@@ -17,8 +17,15 @@ from jaxpolicy.learning.problem import Problem, forecast
 from jaxpolicy.learning.staging import loop
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
-_FIRST_SHARE, _STAGES = (0.2, 0.5), 4
-_SPREAD, _LASTING = 0.6, 0.1
+# The first horizons range from this many steps to this share of them all. Each grows to the whole
+# in this many stages.
+_SHORTEST, _LONGEST, _STAGES = 12, 0.5, 4
+# More caution than this keeps a search to the old basin.
+_CAUTION = 0.1
+# The random actions' spread, as a share of their size, and the share of the first horizon for
+# which they last.
+_SPREAD, _LASTING = 0.6, 0.2
+# A system of d states and actions gets this number / d starts, and at most the second.
 _EFFORT, _MOST_STARTS = 40, 8
 Scored = tuple[LinearGaussian, Array]
 
@@ -26,11 +33,14 @@ Scored = tuple[LinearGaussian, Array]
 def global_search(problem: Problem) -> LinearGaussian:
     """Search from the start state, whatever the base policy does."""
 
-    def search(start: Array, best: tuple[LinearGaussian, Array]) -> tuple[LinearGaussian, Array]:
+    def search(start: Array, best: Scored) -> Scored:
         plan, horizons = _random_plan(problem, start)
-        last = problem.caution if problem.limits is None else problem.knobs["b"]
-        cautions = jnp.array([problem.knobs["bold"]] * (_STAGES - 1) + [last])
-        plan = loop(_STAGES, lambda i, plan: optimised(problem, plan, cautions[i], horizons[i]), plan)
+        # Without limits, a bold plan can run away.
+        last = problem.caution if problem.limits is None else _CAUTION
+        cautions = jnp.array([_CAUTION] * (_STAGES - 1) + [last], problem.scale.dtype)
+        plan = loop(
+            _STAGES, lambda i, plan: optimised(problem, plan, cautions[i], horizons[i]), plan
+        )
         return _better((plan.policy, forecast(problem, plan.policy)[0]), best)
 
     return loop(_starts(problem), search, (problem.base, jnp.full_like(problem.scale, jnp.inf)))[0]
@@ -41,7 +51,7 @@ def _starts(problem: Problem) -> int:
 
 
 @jax.jit
-def _better(new: tuple[LinearGaussian, Array], old: tuple[LinearGaussian, Array]) -> tuple:
+def _better(new: Scored, old: Scored) -> Scored:
     return select(new[1] < old[1], new, old)
 
 
@@ -50,11 +60,15 @@ def _random_plan(problem: Problem, start: Array) -> tuple[Plan, Array]:
     """Actions that are correlated in time, their path on the model, and the horizons."""
     (horizon, m, _), size = problem.base.K.shape, problem.coordinates.action_size
     keys, steps = jax.random.split(jax.random.fold_in(problem.key, start)), np.arange(horizon)
-    place = (start + jax.random.uniform(keys[0], (), size.dtype)) / _starts(problem)
-    least = jnp.minimum(problem.knobs["lo"] / horizon, 0.25)
-    share = least * (problem.knobs["hi"] / least) ** place
-    horizons = jnp.ceil(horizon * share ** jnp.linspace(1, 0, _STAGES, dtype=size.dtype)).astype(jnp.int32)
-    memory = jnp.exp(-1 / (problem.knobs["last"] * horizons[0])).astype(size.dtype)
+    place = (start + jax.random.uniform(keys[0], (), size.dtype)).astype(size.dtype) / _starts(
+        problem
+    )
+    least = min(_SHORTEST / horizon, _LONGEST / 2)
+    share = least * (_LONGEST / least) ** place
+    horizons = jnp.ceil(horizon * share ** jnp.linspace(1, 0, _STAGES, dtype=size.dtype)).astype(
+        jnp.int32
+    )
+    memory = jnp.exp(-1 / (_LASTING * horizons[0])).astype(size.dtype)
 
     def advance(carry: tuple[Array, Array], now: tuple[Array, Array]) -> tuple:
         (x, noise), (t, fresh) = carry, now

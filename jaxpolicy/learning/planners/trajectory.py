@@ -1,7 +1,6 @@
 """`ilqr` on the model, paying for the model's doubt."""
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -22,8 +21,11 @@ from jaxpolicy.vocabulary.gaussian import LinearGaussian
 _SLOPE_CHARGE, _CURVATURE_CHARGE = 1.2, 8.0
 _ITERATIONS, _TOLERANCE = 20, 1e-4
 # Where actions are free, a plan would slam between its limits, and its gains would be huge. So a
-# change of an action's whole size costs these shares of the cost's scale: in the step, and in gains.
-_STEP_PRICE, _GAIN_PRICE = 0.05, 0.5
+# change of an action's whole size costs these shares of the cost's scale: in a step, and in gains.
+_STEP_PRICE, _GAIN_PRICE = 0.05, 0.1
+# Optimal gains fade in the last steps, where the model's bias then takes over. So the gains also
+# hold the planned end, at this price for a miss of one spread.
+_END_PRICE = 30.0
 
 
 class Plan(NamedTuple):
@@ -35,14 +37,14 @@ class Plan(NamedTuple):
 
 def trajectory_step(problem: Problem) -> LinearGaussian:
     """Optimise from the measured states, which need not obey the model and so cannot diverge."""
-    return optimised(problem, Plan(problem.base, problem.path), problem.caution, jnp.int32(len(problem.base))).policy
+    return optimised(
+        problem, Plan(problem.base, problem.path), problem.caution, jnp.int32(len(problem.base))
+    ).policy
 
 
 @jax.jit
-def optimised(
-    problem: Problem, guess: Plan, caution: Array, until: Array
-) -> Plan:
-    """A locally optimal policy near the guess, or NaN."""
+def optimised(problem: Problem, guess: Plan, caution: Array, until: Array) -> Plan:
+    """A locally optimal plan near the guess, or NaN. From step `until`, the system stands still."""
     (horizon, _, n), states = guess.policy.K.shape, guess.states
 
     def plan(index: Array, carry: tuple) -> tuple:
@@ -50,25 +52,34 @@ def optimised(
         # The first round takes no step: it finds the cost to go that prices the doubt. Nor does the
         # last: it finds the gains without the doubt, whose curvature is erratic.
         stepping, actions = index == 1, policy.mean(states[:-1])
-        price = problem.scale * jnp.where(stepping, problem.knobs['step'], problem.knobs['gain'])
+        price = problem.scale * jnp.where(stepping, _STEP_PRICE, _GAIN_PRICE)
 
         def cost(x: Array, u: Array, t: Array) -> Array:
-            doubt, (slope, curvature) = problem.fitted.dynamics.doubt(x, u), (a[t + 1] for a in value)
+            doubt, (slope, curvature) = (
+                problem.fitted.dynamics.doubt(x, u),
+                (a[t + 1] for a in value),
+            )
             first_order = fenced_sum(slope * matvec(doubt, slope))
             risk = _SLOPE_CHARGE * jnp.sqrt(jnp.maximum(first_order, 1e-20))
             risk += _CURVATURE_CHARGE * 0.5 * jnp.abs(fenced_sum(curvature * doubt, (0, 1)))
-            usual = convex_stage(problem, x, u, t) + jnp.where(stepping, caution * problem.knobs['charge'], 0) * risk
-            return (t < until) * usual + price * jnp.sum(problem.coordinates.action(u - actions[t]) ** 2)
+            usual = convex_stage(problem, x, u, t) + jnp.where(stepping, caution, 0) * risk
+            return (t < until) * usual + price * jnp.sum(
+                problem.coordinates.action(u - actions[t]) ** 2
+            )
+
+        def final_cost(x: Array) -> Array:
+            miss = jnp.sum(((x - states[-1]) * problem.coordinates.inverse_spread) ** 2)
+            return convex_final(problem, x) + (index == 2) * problem.scale * _END_PRICE * miss
 
         found, info = ilqr(
             lambda x, u, t: jnp.where(t < until, problem.step(x, u, t), x),
             cost,
-            lambda x: convex_final(problem, x) + jnp.where(index == 2, problem.knobs['end'], 0) * problem.scale * jnp.sum(((x - states[-1]) * problem.coordinates.inverse_spread) ** 2),
+            final_cost,
             states[0],
             policy,
             states=states,
             limits=problem.limits,
-            max_iterations=stepping * problem.knobs['its'].astype(int),
+            max_iterations=stepping * _ITERATIONS,
             tolerance=_TOLERANCE,
             second_order=False,
         )
