@@ -64,7 +64,7 @@ def first_policy(
     if horizon is None or horizon < 1:
         raise ValueError("Pass a positive `horizon`: the number of steps in a rollout.")
     bounded = np.isfinite(low) & np.isfinite(high)
-    ends = np.where(bounded, [low, high], np.clip([[-1], [1]], low, high + 0))
+    ends = np.where(bounded, [low, high], np.clip(0, low, high))
     spread = noise * np.where(bounded, (ends[1] - ends[0]) / 2, 1)
     K = np.zeros((horizon, len(low), gymnasium.spaces.flatdim(env.observation_space)))
     return LinearGaussian(K, ends.mean(0), np.diag(spread**2)).checked()  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxpolicy.control.nonlinear.results import ILQRInfo
 from jaxpolicy.fitting.linear.affine import FitInfo
 from jaxpolicy.foundations.checks import shape_error
-from jaxpolicy.learning.sample_lqg import LearnerInfo
+from jaxpolicy.learning.state import LearnerInfo
 from jaxpolicy.vocabulary.gaussian import Gaussian, LinearGaussian
 from jaxpolicy.vocabulary.status import Status
 

@@ -21,9 +21,10 @@ SUPPORT = {
     for names, cells in re.findall(r"^\| (`.*?`) \| (.*) \|$", TABLE, re.M)
     for name in re.findall(r"`(.*?)`", names)
 }
+BESIDE = ["plot", "gym", "storage"]
 # Within each folder, a part may import those that stand before it, and no others.
 LAYERS = {
-    "": ["foundations", "vocabulary", "estimation", "control", "fitting", "learning", "plot"],
+    "": ["foundations", "vocabulary", "estimation", "control", "fitting", "learning", *BESIDE],
     "foundations": ["checks", "numerics", "transforms"],
     "control": ["problem", "expansion", "rollout", "linear", "nonlinear"],
     "fitting": ["ridge", "linear", "mixture", "smooth", "rollouts"],
@@ -37,6 +38,7 @@ def cases():
 
 def test_the_table_lists_every_function(cases):
     functions = {name for name in jp.__all__ if name.islower()} - {"linear_dynamics"}
+    functions -= {"save", "load", "models", "planners"}
     assert functions <= set(SUPPORT) == {name.split(",")[0] for name in cases}
 
 

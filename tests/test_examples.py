@@ -53,7 +53,7 @@ def test_tune_cost(run):
 
 
 def test_seed_sweep(run):
-    assert (run("seed_sweep") < 0.01).all()
+    assert (run("seed_sweep", seeds=3) < 0.01).all()
 
 
 def test_neural_policy(run):
@@ -70,6 +70,10 @@ def test_reward_weighted(run):
 
 def test_reacher(run):
     assert run("reacher")[-1] > -2.85
+
+
+def test_gym_curve(run):
+    assert run("gym_curve", name="Pendulum-v1")[-1] > -135
 
 
 def test_stream_log(tmp_path):

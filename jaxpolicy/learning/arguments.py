@@ -114,7 +114,7 @@ class Settings(NamedTuple):
         if costs is not None:
             return Objective(None, limits)
         x, u = (jax.ShapeDtypeStruct((size,), dtype) for size in (n, m))
-        formula = self.cost or (lambda x, u, t: 0.0), self.final_cost or (lambda x: 0.0)
+        formula: Any = self.cost or (lambda x, u, t: 0.0), self.final_cost or (lambda x: 0.0)
         return Objective(Formula(*traced_costs(*formula, x, u)), limits)
 
 

@@ -57,7 +57,7 @@ def _update(inputs: Inputs, methods: tuple[Method, ...], angles: tuple[int, ...]
     state, verdict = judge(inputs.state, inputs.objective, inputs.batch)
     memory = _clipped(state.memory, inputs.objective)
 
-    def fitted(index: int, wanted: Array | bool) -> tuple[Fitted | None, Any, Array]:
+    def fitted(index: int, wanted: Array) -> tuple[Fitted | None, Any, Array]:
         """The fit, what it keeps for the next, and its error."""
         kept = state.models[index]
         fit = partial(methods[index].model.fit, kept, memory, state.rollouts, angles)

@@ -38,8 +38,8 @@ def load(path: str | os.PathLike, like: T) -> T:
             of `jax.eval_shape`. Its values are ignored, and the result has its dtypes.
     """
     try:
-        with np.lib.npyio.NpzFile(os.fspath(path)) as file:
-            stored = dict(file)
+        with open(path, "rb") as file:
+            stored = dict(np.lib.npyio.NpzFile(file))
     except zipfile.BadZipFile as error:
         raise ValueError(f"{path} is not a complete .npz file.") from error
     version = int(stored.pop(_FORMAT_KEY, 1))
@@ -83,7 +83,7 @@ def _settings(tree: Any, prefix: tuple = ()) -> list[tuple[str, Any]]:
 
 
 def _is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _to_numpy(name: str, leaf: Any) -> np.ndarray:

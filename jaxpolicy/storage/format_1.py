@@ -33,7 +33,7 @@ def from_positions(leaves: list[np.ndarray], like: Any) -> Any:
     )
 
 
-def _learner(leaves: list[np.ndarray], like: LearnerState) -> LearnerState:
+def _learner(leaves: list[Any], like: LearnerState) -> LearnerState:
     """The best cost's error and the price of divergence are not kept: each update finds them."""
     policy, best = LinearGaussian(*leaves[:3]), LinearGaussian(*leaves[3:6])
     best_cost, _, predicted, caution, first_cov, exploration, _, stepped = leaves[6:14]
@@ -45,7 +45,7 @@ def _learner(leaves: list[np.ndarray], like: LearnerState) -> LearnerState:
             f"{slots * count}."
         )
 
-    def by_rollout(array: np.ndarray) -> np.ndarray:
+    def by_rollout(array: Any) -> Any:
         rest = array.shape[len(learners) + 2 :]
         padding = [(0, 0)] * len(learners) + [(0, room - slots * count)] + [(0, 0)] * len(rest)
         return np.pad(array.reshape(*learners, -1, *rest), padding)

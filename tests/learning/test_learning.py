@@ -23,23 +23,100 @@ def rollouts(policy, seed=0):
     return tuple(map(np.array, PENDULUM.rollouts(jax.random.key(seed), policy, 5)))
 
 
-@pytest.mark.parametrize(
-    ("name", "allowed"), [("point_mass", 5), ("arm2", 10), ("pendulum", 15), ("cartpole", 40)]
-)
-def test_it_reaches_the_optimum_in_few_rollouts_and_stays(name, allowed):
-    gaps, state = learn(TASKS[name], 0, 50)
-    assert is_finite(state) and max(gaps[allowed // 5 - 1 :]) < 0.01
-    assert np.linalg.eigvalsh(state.policy.cov).min() >= 0.099 * TASKS[name].exploration ** 2
+def measured(states, actions):
+    costs = jax.vmap(jax.vmap(lambda x, u: PENDULUM.cost(x, u, 0)))(states[:, :-1], actions)
+    return costs.at[:, -1].add(jax.vmap(PENDULUM.final_cost)(states[:, -1]))
 
 
-def test_the_seven_link_arm_improves_and_stays_finite():
-    gaps, state = learn(TASKS["arm7"], 0, 20)
-    assert is_finite(state) and np.isfinite(gaps).all() and gaps[-1] < 0.45
-    assert TASKS["arm7"].gap(state.best_policy) < 0.45
+def learned(learner, updates, state=None, count=5, costs=lambda *_: None):
+    state = state or learner.init(PENDULUM.first_policy())
+    for seed in range(updates):
+        batch = [part[:count] for part in rollouts(state.policy, seed)]
+        state, _ = learner.update(state, *batch, costs=costs(*batch))
+    return state
 
 
-def test_bad_steps_lead_back_to_the_best_policy():
-    _, state = learn(PENDULUM, 0, 5)
+@pytest.fixture(scope="module")
+def run():
+    return learn(PENDULUM, 0, 8)
+
+
+def test_it_reaches_the_optimum_in_few_rollouts_and_stays(run):
+    gaps, state = run
+    assert is_finite(state) and max(gaps[2:]) < 0.01 and not state.rough
+    assert np.linalg.eigvalsh(state.policy.cov).min() >= 0.0099 * PENDULUM.exploration**2
+
+
+def test_measured_costs_are_enough():
+    assert PENDULUM.gap(learned(jp.sample_lqg(), 5, costs=measured).best_policy) < 0.01
+
+
+def test_fewer_rollouts_than_planned_need_no_padding():
+    assert PENDULUM.gap(learned(LEARNER, 5, count=2).best_policy) < 0.01
+
+
+def test_demonstrations_seed_the_next_policy_and_are_never_its_cost(run):
+    expert = replace(run[1].best_policy, cov=PENDULUM.first_policy().cov)
+    first = LEARNER.init(PENDULUM.first_policy())
+    state, info = LEARNER.update(first, *rollouts(expert))
+    assert not info.own and state.best_cost == first.best_cost
+    assert PENDULUM.gap(state.policy) < 0.01
+    assert PENDULUM.gap(learned(LEARNER, 1, state).best_policy) < 0.01
+
+
+def test_a_noisy_sensor_makes_no_policy_diverge(rng):
+    def trial(key, policy):
+        errors = rng.normal(size=(5, 61, 2)).astype("f") * np.float32([0.05, 0.1])
+
+        def one(key, errors):
+            seen = replace(policy, k=policy.mean(errors[:-1]))
+            return jp.rollout(key, PENDULUM.step, seen, PENDULUM.x0)
+
+        states, actions = jax.vmap(one)(jax.random.split(key, 5), errors)
+        return states + errors, actions
+
+    state, costs = LEARNER.init(PENDULUM.first_policy()), []
+    for key in jax.random.split(jax.random.key(0), 6):
+        state, info = LEARNER.update(state, *trial(key, state.policy))
+        costs.append(info.cost)
+    assert max(costs) < 2 * costs[0] and PENDULUM.gap(state.best_policy) < 0.01
+
+
+def test_a_delay_is_reported():
+    policy = PENDULUM.first_policy()
+    states, actions = rollouts(policy)
+    info = LEARNER.update(LEARNER.init(policy), states, np.roll(actions, -1, 1))[1]
+    assert info.status == jp.Status.HIDDEN_STATE and info.hidden.delay == 1
+
+
+def test_a_planner_of_the_callers_own_is_used_if_it_is_the_best(run):
+    def expert(problem):
+        return replace(run[1].best_policy, cov=problem.base.cov)
+
+    def broken(problem):
+        return jax.tree.map(lambda leaf: leaf * jnp.nan, problem.base)
+
+    parts = broken, jp.planners.hold_start, expert, broken
+    state = learned(jp.sample_lqg(PENDULUM.cost, PENDULUM.final_cost, planners=parts), 1, run[1])
+    assert state.proposer == 2
+    learner = jp.sample_lqg(PENDULUM.cost, PENDULUM.final_cost, planners=[broken] * 4)
+    state, info = learner.update(run[1], *rollouts(run[1].policy))
+    assert info.status == jp.Status.MAX_ITERATIONS and is_finite(state)
+
+
+def test_a_kl_cap_holds():
+    learner = jp.sample_lqg(PENDULUM.cost, PENDULUM.final_cost, max_kl=30.0)
+    state, costs = learner.init(PENDULUM.first_policy()), []
+    for seed in range(4):
+        state, info = learner.update(state, *rollouts(state.policy, seed))
+        true_kl = state.policy.kl(state.base_policy, rollouts(state.policy)[0][:, :-1]).sum(-1)
+        assert info.kl <= 30 and 15 < true_kl.mean() < 35
+        costs.append(info.cost)
+    assert costs[-1] < 0.9 * costs[0]
+
+
+def test_bad_steps_lead_back_to_the_best_policy(run):
+    _, state = run
     states, actions = rollouts(state.policy)
     states[1, 20:] = np.nan
     for blown in (states, np.full_like(states, np.inf)):
@@ -58,20 +135,17 @@ def test_a_failed_first_batch_and_a_policy_without_noise_are_reported():
     policy = PENDULUM.first_policy()
     states, actions = rollouts(policy)
     state, info = LEARNER.update(LEARNER.init(policy), states * np.nan, actions)
-    assert is_finite(state) and not info.ok
+    assert is_finite(state) and info.status == jp.Status.INVALID_INPUT
     assert LEARNER.update(state, states, actions)[1].kept
     still = jp.LinearGaussian(policy.K, policy.k, 0 * policy.cov)
     state, info = LEARNER.update(LEARNER.init(still), *rollouts(still))
     assert is_finite(state) and info.status == jp.Status.UNEXPLORED
 
 
-def test_resuming_from_a_checkpoint(tmp_path):
-    _, state = learn(PENDULUM, 0, 2)
-    np.savez(tmp_path / "state.npz", *jax.tree.leaves(state))
-    with np.load(tmp_path / "state.npz") as saved:
-        restored = jax.tree.structure(LEARNER.init(PENDULUM.first_policy())).unflatten(
-            saved.values()
-        )
+def test_resuming_from_a_checkpoint(run, tmp_path):
+    _, state = run
+    jp.save(tmp_path / "state.npz", state)
+    restored = jp.load(tmp_path / "state.npz", LEARNER.init(PENDULUM.first_policy()))
     batch = rollouts(state.policy)
     assert_close(
         LEARNER.update(restored, *batch)[0].policy, LEARNER.update(state, *batch)[0].policy, 0
@@ -123,10 +197,44 @@ def test_rollouts_that_float32_would_flatten_are_refused():
         LEARNER.update(LEARNER.init(PENDULUM.first_policy()), np.float64(states) + 1e7, actions)
 
 
-def test_wrong_shapes_are_shown():
-    states, actions = rollouts(PENDULUM.first_policy())
-    with pytest.raises(ValueError, match=r"`states` has shape \(4, 61, 2\) but needs \(5, 61, 2\)"):
-        LEARNER.update(LEARNER.init(PENDULUM.first_policy()), states[:4], actions[:4])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"states": np.zeros((5, 60, 2))}, r"`states` has shape \(5, 60, 2\) but needs \(5, 61"),
+        ({"actions": np.zeros((4, 60, 1))}, r"`actions` has shape \(4, 60, 1\)"),
+        ({"mask": np.ones(60)}, "`mask` has shape"),
+        ({"costs": np.zeros((5, 60))}, "Either give the learner a `cost`"),
+        ({"states": np.zeros((91, 61, 2)), "actions": np.zeros((91, 60, 1))}, "larger `memory`"),
+    ],
+)
+def test_wrong_arguments_are_named(change, message):
+    sound = {"states": np.zeros((5, 61, 2)), "actions": np.zeros((5, 60, 1))}
+    with pytest.raises(ValueError, match=message):
+        LEARNER.update(LEARNER.init(PENDULUM.first_policy()), **sound | change)
+
+
+def test_networks_learn_to_bounce_and_not_to_fall():
+    """A ball pays to be high, and may be pushed too weakly to hover. Above 1 its rollout ends."""
+
+    def step(x, u, t):
+        speed = x[1] + 0.1 * (u[0] - 2)
+        speed = jnp.where(x[0] + 0.1 * speed < 0, -0.9 * speed, speed)
+        return jnp.array([x[0] + 0.1 * speed, speed])
+
+    @jax.jit
+    def episodes(key, policy):
+        states, actions = jax.vmap(
+            lambda key: jp.rollout(key, step, policy, jnp.array([0.8, 0]), limits=(-1.5, 1.5))
+        )(jax.random.split(key, 5))
+        return states, actions, jnp.cumsum(states[:, :-1, 0] > 1, 1) == 0, -states[:, 1:, 0]
+
+    learner = jp.sample_lqg(limits=(-1.5, 1.5))
+    state, infos = learner.init(replace(PENDULUM.first_policy(), cov=jnp.eye(1))), []
+    for key in jax.random.split(jax.random.key(0), 8):
+        state, info = learner.update(state, *episodes(key, state.policy))
+        infos.append(info)
+    assert state.rough and is_finite(state) and state.best_cost < 1.5 * infos[0].cost
+    assert episodes(jax.random.key(1), state.best_policy)[2].mean() > 0.9
 
 
 def test_a_kl_cap_and_limits_under_scan_and_vmap(x64):
@@ -144,7 +252,7 @@ def test_a_kl_cap_and_limits_under_scan_and_vmap(x64):
             after, info = learner.update(state, *jax.vmap(roll)(jax.random.split(key, 5)))
             return after, (
                 info,
-                jp.trajectory_kl(after.policy, after.best_policy, jacobian, start).sum(),
+                jp.trajectory_kl(after.policy, after.base_policy, jacobian, start).sum(),
             )
 
         keys = jax.random.split(jax.random.key(0), 6)

@@ -108,7 +108,8 @@ def _init(n: int, m: int, angles: tuple[int, ...], dtype: Any) -> Networks:
 
     hidden = layer(keys[0], d, _WIDTH, 1.4), layer(keys[1], _WIDTH, _WIDTH, 1.4)
     weights = Weights(*hidden, layer(keys[2], _WIDTH, n, 0.1), jnp.zeros((_MEMBERS, d, n), dtype))
-    return Networks(weights, *(jnp.zeros(size, dtype) for size in (d, d, n, n)), jnp.int32(0))
+    inputs, outputs = jnp.zeros(d, dtype), jnp.zeros(n, dtype)
+    return Networks(weights, inputs, inputs, outputs, outputs, jnp.int32(0))
 
 
 def _rescaled(old: Networks, new: Networks) -> Weights:
@@ -145,7 +146,8 @@ def _trained(
 
         def advance(x: Array, u: Array) -> tuple[Array, Array]:
             change = _output(weights, Ensemble(networks, angles).inputs(x, u)) * networks.unit
-            return (x + change + networks.offset,) * 2
+            x += change + networks.offset
+            return x, x
 
         reached = lax.scan(advance, states[slots, steps[0]], actions[slots, steps])[1]
         errors = wrapped(reached - states[slots, steps + 1], angles) * per_unit

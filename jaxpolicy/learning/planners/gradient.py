@@ -43,7 +43,7 @@ class Change(NamedTuple):
     offsets: Float[Array, "T m"]
 
 
-_RATES = Change(1.0, 0.3, 0.3, 1.0)
+_RATES = 1.0, 0.3, 0.3, 1.0  # of each field
 
 
 def policy_gradient(problem: Problem) -> LinearGaussian:

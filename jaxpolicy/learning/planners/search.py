@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxpolicy.foundations.transforms.lanes import select
@@ -59,7 +58,7 @@ def _better(new: Scored, old: Scored) -> Scored:
 def _random_plan(problem: Problem, start: Array) -> tuple[Plan, Array]:
     """Actions that are correlated in time, their path on the model, and the horizons."""
     (horizon, m, _), size = problem.base.K.shape, problem.coordinates.action_size
-    keys, steps = jax.random.split(jax.random.fold_in(problem.key, start)), np.arange(horizon)
+    keys, steps = jax.random.split(jax.random.fold_in(problem.key, start)), jnp.arange(horizon)
     place = (start + jax.random.uniform(keys[0], (), size.dtype)).astype(size.dtype) / _starts(
         problem
     )
