@@ -31,7 +31,9 @@ SECTIONS = {  # the module that measures it, and what the chart calls its peer
     "robot_dynamics": ("logs", None),
     "scaling": ("rollouts", None),
     "fit_mixture": ("rollouts", "scikit-learn"),
-    "sample_lqg": ("learning", "one mixture fit"),
+    "sample_lqg": ("learning", None),
+    "noisy_cartpole": ("learning", None),
+    "gymnasium": ("learning", None),
     "surface": ("surface", None),
 }
 

@@ -38,7 +38,8 @@ def learned(learner, updates, state=None, count=5, costs=lambda *_: None):
 
 @pytest.fixture(scope="module")
 def run():
-    return learn(PENDULUM, 0, 8)
+    states = [state for state, *_ in learn(PENDULUM, 0, 8)]
+    return [PENDULUM.gap(state.policy) for state in states], states[-1]
 
 
 def test_it_reaches_the_optimum_in_few_rollouts_and_stays(run):

@@ -29,7 +29,8 @@ _LEAST_CAUTION = 0.25
 # A command beyond its limit has no slope, so this draws it back.
 _EXCESS_CHARGE = 0.1
 # Through contacts, slopes grow by the step and soon mean nothing.
-_FADING = 0.93
+# A fall must be seen coming, though, so where rollouts end they fade more slowly.
+_FADING, _SLOW_FADING = 0.93, 0.98
 # A step has stalled if it promises under this share of the progress so far.
 _STALLED = 0.25
 
@@ -48,14 +49,16 @@ _RATES = 1.0, 0.3, 0.3, 1.0  # of each field
 
 def policy_gradient(problem: Problem) -> LinearGaussian:
     """Descend from the base policy on each action's near effects, or if that stalls on all."""
-    near = _descended(problem, jnp.full_like(problem.scale, _FADING))
+    fading = jnp.where(problem.endings.seen, _SLOW_FADING, _FADING).astype(problem.scale.dtype)
+    near = _descended(problem, fading)
     before, after = (forecast(problem, policy)[0] for policy in (problem.base, near))
 
     def further() -> LinearGaussian:
         far = _descended(problem, jnp.ones_like(problem.scale))
         return select(forecast(problem, far)[0] < after, far, near)
 
-    return branch(before - after < _STALLED * problem.progress, further, lambda: near)
+    stalled = (before - after < _STALLED * problem.progress) & ~problem.endings.seen
+    return branch(stalled, further, lambda: near)
 
 
 @jax.jit
