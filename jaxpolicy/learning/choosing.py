@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpolicy.foundations.transforms.lanes import all_finite, select
+from jaxpolicy.learning.forecasting import forecast
 from jaxpolicy.learning.judging import Verdict
-from jaxpolicy.learning.problem import Problem, forecast
+from jaxpolicy.learning.problem import Problem
 from jaxpolicy.learning.staging import branch, each, loop, stacked
 from jaxpolicy.learning.state import LearnerInfo, LearnerState
 from jaxpolicy.vocabulary.gaussian import LinearGaussian

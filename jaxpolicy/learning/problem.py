@@ -29,8 +29,6 @@ _ACTION_SIZE = 3
 # A tracker weighs an action's size as this many of a state's spreads. Less gives larger gains.
 _EFFORT = 4.0
 _PARTICLES = 16
-# A forecast has this share of the noise's variance. With all, a timid plan beats the optimum.
-_QUIET = 0.1
 # The cost's scale is at least this share of what a step loses by coming after an end.
 _STAKE = 0.1
 
@@ -71,6 +69,7 @@ class Problem(NamedTuple):
         progress: How much less the base costs than the first policy did.
         change: The size of a typical step's change in each coordinate.
         caution: How dearly to pay for the model's doubt. It starts at 1.
+        wariness: The share of the doubt that a plan must survive.
         key: For any random choice. It differs from one update to the next.
     """
 
@@ -90,6 +89,7 @@ class Problem(NamedTuple):
     progress: Float[Array, ""]
     change: Float[Array, " n"]
     caution: Float[Array, ""]
+    wariness: Float[Array, ""]
     tether: Tether
     max_kl: Float[Array, ""]
     key: Array
@@ -152,7 +152,9 @@ class Problem(NamedTuple):
             commanded = inner(x + error, K) + offset
             u = self.applied(commanded, t)
             if doubting:
-                push += matvec(psd_root(fitted.dynamics.doubt(x, u)), noise(keys[3], n, 1)[0])
+                push += self.wariness * matvec(
+                    psd_root(fitted.dynamics.doubt(x, u)), noise(keys[3], n, 1)[0]
+                )
             return self._kept(fitted.dynamics.each(x, u) + fitted.bias[t] + push), (x, commanded, u)
 
         order = jnp.argsort(~self.mask[:, 0], stable=True)
@@ -229,23 +231,10 @@ def problem_of(
         (state.first_cost - objective.measured(base)[0]).clip(0),
         rollouts.typical_change(),
         state.caution,
+        jnp.ones_like(scale),
         tether,
         max_kl,
         jax.random.fold_in(jax.random.key(2), state.updates),
     )
     borrowed = problem.tracker(path[:-1], mean(actions, base.mask, 0))
     return problem._replace(base=select(state.borrowed, borrowed, problem.base))
-
-
-@jax.jit
-def forecast(problem: Problem, policy: LinearGaussian) -> tuple[Array, Array]:
-    """The policy's expected cost on the model, and its KL divergence from the base."""
-    # Under a cap, the divergence must be that of the rollouts to come.
-    quiet = replace(policy, cov=jnp.where(problem.capped, policy.cov, _QUIET * policy.cov))
-    # The same noise for every policy makes their differences precise, and the learner pure.
-    found = problem.simulate(quiet, problem.key)
-    kl, cost = policy.kl(problem.base, found.states[:-1].swapaxes(0, 1)), found.cost
-    if problem.limits is None:  # feedback that has lost its path can then command any force
-        feared = problem.simulate(quiet, problem.key, doubting=True).cost
-        cost += jnp.nan_to_num(feared - problem.ceiling, nan=jnp.inf).clip(0)
-    return cost, (found.alive[:-1].T * kl).sum(-1).mean()

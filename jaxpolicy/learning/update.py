@@ -13,6 +13,7 @@ from jaxpolicy.foundations.checks import is_traced
 from jaxpolicy.foundations.transforms.solver import one_by_one
 from jaxpolicy.learning.choosing import choose
 from jaxpolicy.learning.exploring import exploration
+from jaxpolicy.learning.forecasting import calibrated
 from jaxpolicy.learning.judging import Verdict, judge
 from jaxpolicy.learning.memory import Batch, Memory
 from jaxpolicy.learning.models.protocol import Fitted, Model
@@ -68,6 +69,7 @@ def _update(inputs: Inputs, methods: tuple[Method, ...], angles: tuple[int, ...]
 
     def planned(index: int, fit: Any, state: LearnerState) -> Result:
         state, problem = _explored(inputs._replace(state=state), fit, verdict, angles)
+        problem = calibrated(problem)
         proposals = [planner(problem) for planner in methods[index].planners]
         return choose(state, problem, verdict, proposals)
 

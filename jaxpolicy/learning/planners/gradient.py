@@ -16,7 +16,8 @@ from jaxtyping import Float
 from jaxpolicy.fitting.smooth.summaries import mean
 from jaxpolicy.foundations.numerics.products import diagonal, matvec, reciprocal_or_zero
 from jaxpolicy.foundations.transforms.lanes import select
-from jaxpolicy.learning.problem import Problem, forecast
+from jaxpolicy.learning.forecasting import forecast
+from jaxpolicy.learning.problem import Problem
 from jaxpolicy.learning.staging import branch
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpolicy.foundations.transforms.lanes import select
+from jaxpolicy.learning.forecasting import forecast
 from jaxpolicy.learning.planners.trajectory import Plan, optimised
-from jaxpolicy.learning.problem import Problem, forecast
+from jaxpolicy.learning.problem import Problem
 from jaxpolicy.learning.staging import loop
 from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
