@@ -33,7 +33,9 @@ LAYERS = {
 
 @pytest.fixture(scope="module")
 def cases():
-    return catalogue(horizon=12, count=9, n=4, m=2)
+    # `sample_lqg` already takes the other parts through each transformation.
+    parts = {"planners": [jp.planners.hold_start], "fallback": None}
+    return catalogue(horizon=12, count=9, n=4, m=2, **parts)
 
 
 def test_the_table_lists_every_function(cases):

@@ -52,10 +52,12 @@ def test_tune_cost(run):
     np.testing.assert_allclose(run("tune_cost"), [4.0, 0.3], rtol=0.01)
 
 
+@pytest.mark.long
 def test_seed_sweep(run):
     assert (run("seed_sweep", seeds=3) < 0.01).all()
 
 
+@pytest.mark.long
 def test_neural_policy(run):
     assert (run("neural_policy") < 0.2).mean() >= 0.9
 
@@ -68,6 +70,7 @@ def test_reward_weighted(run):
     assert np.linalg.norm(states[:, -1] - GOAL, axis=-1).mean() < 0.1
 
 
+@pytest.mark.long
 def test_reacher(run):
     assert run("reacher")[-1] > -2.85
 

@@ -73,7 +73,7 @@ class Settings(NamedTuple):
             best_cost=zero + jnp.finfo(dtype).max,
             base_policy=policy,
             borrowed=no,
-            first_cost=zero,
+            progress=zero,
             promise=zero,
             proposer=jnp.int32(-1),
             caution=zero + 1,

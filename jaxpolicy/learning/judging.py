@@ -68,13 +68,12 @@ def judge(state: LearnerState, objective: Objective, batch: Batch) -> tuple[Lear
     (best_cost, best_error), (base_cost, base_error) = map(objective.measured, (best, base))
     cost, error = objective.measured(batch)
     sound, started = cost < jnp.inf, base_cost < jnp.inf
-    first_cost = jnp.where(started | ~sound, state.first_cost, cost)
 
     # A batch whose cost scatters widely must not pass as a tie for that very reason.
     slack = _TIE * jnp.hypot(base_error, jnp.minimum(error, 2 * base_error))
     slack += 8 * epsilon(cost) * jnp.abs(cost)
     record = jnp.minimum(best_cost, base_cost)
-    progress = (first_cost - record).clip(0)
+    progress = state.progress
     patience = jnp.where(state.rough, _PATIENCE * progress, 0)
     # Another policy's rollouts become the base only if they cost less.
     kept = sound & (cost <= record + own * jnp.maximum(slack, patience))
@@ -89,7 +88,8 @@ def judge(state: LearnerState, objective: Objective, batch: Batch) -> tuple[Lear
         best_cost=jnp.where(better, cost, best_cost).clip(max=jnp.finfo(cost.dtype).max),
         base_policy=select(kept & own, state.policy, state.base_policy),
         borrowed=jnp.where(kept, ~own, state.borrowed),
-        first_cost=first_cost,
+        # Summed from gains, it stays right if a constant joins the cost.
+        progress=progress + jnp.where(started & sound, (record - cost).clip(0), 0),
         caution=caution.clip(_LEAST_CAUTION, _MOST_CAUTION),
         memory=memory._replace(
             best=jnp.where(better, new, memory.best), base=jnp.where(kept, new, memory.base)

@@ -66,7 +66,7 @@ class Problem(NamedTuple):
         scale: How much the cost of a step varies, which no constant in it changes.
         usual_cost: The mean cost of a step.
         ceiling: A total cost well above the first policy's, which no plan should risk.
-        progress: How much less the base costs than the first policy did.
+        progress: How much less the best rollouts cost than the first.
         change: The size of a typical step's change in each coordinate.
         caution: How dearly to pay for the model's doubt. It starts at 1.
         wariness: The share of the doubt that a plan must survive.
@@ -227,8 +227,8 @@ def problem_of(
         actions,
         scale,
         usual_cost,
-        state.first_cost + len(path) * scale,
-        (state.first_cost - objective.measured(base)[0]).clip(0),
+        objective.measured(base)[0] + state.progress + len(path) * scale,
+        state.progress,
         rollouts.typical_change(),
         state.caution,
         jnp.ones_like(scale),

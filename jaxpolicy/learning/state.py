@@ -32,7 +32,7 @@ class LearnerState:
             largest float until a policy has been tried.
         base_policy: Where the next plan starts: the newest policy that was about as good.
         borrowed: Whether it starts from another policy's rollouts instead, since they cost less.
-        first_cost: The mean cost of the first rollouts, from which progress is measured.
+        progress: How much less the best rollouts cost than the first.
         promise: How much less than the base the model expects `policy` to cost.
         proposer: The index of the planner that made `policy`, or −1 if it is the base again.
         caution: How dearly plans pay for the model's uncertainty.
@@ -48,7 +48,7 @@ class LearnerState:
     best_cost: Float[Array, ""]
     base_policy: LinearGaussian
     borrowed: Bool[Array, ""]
-    first_cost: Float[Array, ""]
+    progress: Float[Array, ""]
     promise: Float[Array, ""]
     proposer: Int[Array, ""]
     caution: Float[Array, ""]

@@ -25,8 +25,9 @@ from jaxpolicy.vocabulary.gaussian import LinearGaussian
 
 Planner = Callable[[Problem], LinearGaussian]
 Result = tuple[LearnerState, LearnerInfo]
-# The fallback is fitted once the first model's errors exceed this share of a typical change.
-_ROUGH = 0.02
+# The fallback is fitted once the first model's errors exceed this share of a typical change, and
+# have longer tails than this. Gaussian errors are noise, on which it could only win by chance.
+_ROUGH, _TAILS = 0.02, 1.33
 # While the fallback leads, the first model is tried again once in this many updates. It must then
 # be this many times better, since it may be measured on newer and narrower data.
 _RETRIAL, _MARGIN = 5, 2
@@ -77,7 +78,8 @@ def _update(inputs: Inputs, methods: tuple[Method, ...], angles: tuple[int, ...]
         fit, kept = methods[0].model.fit(state.models[0], memory, state.rollouts, angles)
         return planned(0, fit, replace(state, models=(kept,), rough=fit.rough))
     usual, kept, error = fitted(0, ~state.rough | (state.updates % _RETRIAL == 0))
-    other, other_kept, other_error = fitted(1, state.rough | (error > _ROUGH))
+    misfit = (error > _ROUGH) & (usual is not None and ~(usual.tails < _TAILS))
+    other, other_kept, other_error = fitted(1, state.rough | misfit)
     rough = state.rough & ~(_MARGIN * error < other_error) | (other_error < error)
     state = replace(state, models=(kept, other_kept), rough=rough)
     return branch(rough, lambda: planned(1, other, state), lambda: planned(0, usual, state))

@@ -64,7 +64,6 @@ def _learner(leaves: list[Any], like: LearnerState) -> LearnerState:
         best_policy=best,
         best_cost=best_cost,
         base_policy=best,
-        first_cost=np.where(ran.any((-2, -1)), best_cost, 0),
         promise=np.maximum(best_cost - predicted, 0),
         proposer=np.where(stepped, 0, -1),
         caution=caution,

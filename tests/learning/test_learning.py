@@ -234,10 +234,11 @@ def test_networks_learn_to_bounce_and_not_to_fall():
     for key in jax.random.split(jax.random.key(0), 8):
         state, info = learner.update(state, *episodes(key, state.policy))
         infos.append(info)
-    assert state.rough and is_finite(state) and state.best_cost < 1.5 * infos[0].cost
+    assert state.rough and is_finite(state) and state.best_cost < 1.3 * infos[0].cost
     assert episodes(jax.random.key(1), state.best_policy)[2].mean() > 0.9
 
 
+@pytest.mark.long
 def test_a_kl_cap_and_limits_under_scan_and_vmap(x64):
     task, limits = TASKS["point_mass"], (-4.0, 4.0)
     jacobian = jp.linearize(lambda z, t: task.step(z[:4], z[4:], t), jnp.zeros((50, 6)))

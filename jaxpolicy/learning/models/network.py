@@ -21,7 +21,7 @@ from jaxpolicy.fitting.smooth.summaries import mean, standardised
 from jaxpolicy.foundations.numerics.products import gram, matmul, reciprocal_or_zero
 from jaxpolicy.foundations.transforms.lanes import all_finite, select
 from jaxpolicy.learning.memory import Batch, Memory
-from jaxpolicy.learning.models.protocol import Fitted, Model, typical
+from jaxpolicy.learning.models.protocol import Fitted, Model, tails, typical
 
 _MEMBERS, _WIDTH = 2, 96
 # Each fit takes this many steps of AdamW, on this many runs each.
@@ -197,6 +197,7 @@ def _fit(
         dynamics,
         noise=_FRESH * noise,
         error=typical(errors, unseen),
+        tails=tails(errors, unseen),
         sensor=jnp.zeros_like(unit),
         states=base.states,
         bias=mean(along, base.mask, 0),

@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxpolicy.fitting.smooth.hidden import Hidden
+from jaxpolicy.fitting.smooth.summaries import mean
 from jaxpolicy.foundations.numerics.products import gram
 from jaxpolicy.learning.memory import Memory
 
@@ -36,6 +37,7 @@ class Fitted(NamedTuple):
     dynamics: Dynamics
     noise: Float[Array, "n n"]  # the covariance of its errors along the base's rollouts
     error: Float[Array, " n"]  # the median error on unseen steps, by which models are compared
+    tails: Float[Array, ""]  # their mean size over that median, which is 1.18 if they are Gaussian
     sensor: Float[Array, " n"]  # the standard deviation of a reading
     states: Float[Array, "N T+1 n"]  # the true states behind the base's rollouts
     bias: Float[Array, "T n"]  # the part of each step's error there that will recur
@@ -61,6 +63,12 @@ def typical(errors: Float[Array, "N T n"], mask: Bool[Array, "N T"]) -> Float[Ar
     """The median size of the flagged errors, which a few wild extrapolations do not sway."""
     sizes = jnp.where(mask[..., None], jnp.abs(errors), jnp.inf).reshape(mask.size, -1)
     return jnp.sort(sizes, axis=0)[mask.sum() // 2]
+
+
+def tails(errors: Float[Array, "N T n"], mask: Bool[Array, "N T"]) -> Float[Array, ""]:
+    """The flagged errors' mean size over their median, as a mean over the coordinates."""
+    median = typical(errors, mask)
+    return jnp.mean(mean(jnp.abs(errors), mask) / median, where=median > 0)
 
 
 def usual_cov(errors: Float[Array, "N T n"], mask: Bool[Array, "N T"]) -> Float[Array, "n n"]:

@@ -13,7 +13,7 @@ from jaxpolicy.fitting.smooth.model import SmoothModel, posterior_cov
 from jaxpolicy.fitting.smooth.readings import Transitions, wrapped
 from jaxpolicy.foundations.numerics.products import diagonal
 from jaxpolicy.learning.memory import Memory
-from jaxpolicy.learning.models.protocol import Fitted, Model, typical, usual_cov
+from jaxpolicy.learning.models.protocol import Fitted, Model, tails, typical, usual_cov
 
 # It is fitted to about this many recent transitions. More spreads its inducing points over ground
 # that the policy has left.
@@ -63,6 +63,7 @@ def _fitted(found: Found, hidden: Hidden, given: Transitions, count: int) -> Fit
         Posterior(found.model),
         noise=usual_cov(along, mask[:count]),
         error=typical(found.left_out, mask),
+        tails=tails(found.left_out, mask),
         sensor=jnp.sqrt(diagonal(found.sensor_cov)),
         states=states,
         bias=jnp.zeros_like(found.residuals[0]),
