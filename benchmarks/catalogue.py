@@ -27,7 +27,7 @@ class Case(NamedTuple):
     reverse_mode: bool = True
 
 
-def catalogue(horizon, count, n, m, **guide_parts):
+def catalogue(horizon, count, n, m, **learner_parts):
     rng, key = np.random.default_rng(0), jax.random.key(0)
 
     def normal(*shape):
@@ -70,9 +70,9 @@ def catalogue(horizon, count, n, m, **guide_parts):
     # Noiseless rollouts from one state would leave the first steps' slopes to rounding.
     starts, pushes = start.mean + normal(5, n), 0.1 * normal(5, horizon, n)
     xs, us = jax.vmap(disturbed)(jax.random.split(key, 5), starts, pushes)
-    learner = jp.sample_lqg(stage, final)
+    learner = jp.sample_lqg(stage, final, **learner_parts)
     guide = jp.guided_search(
-        stage, final, lambda K, x: (K * x).sum(-1), optax.adam(0.01), steps=50, **guide_parts
+        stage, final, lambda K, x: (K * x).sum(-1), optax.adam(0.01), steps=50, **learner_parts
     )
     learning = learner.init(policy)
     guiding = guide.init(jnp.zeros((m, n)), jax.tree.map(lambda leaf: leaf[None], policy))

@@ -21,6 +21,7 @@ SUPPORT = {
     for names, cells in re.findall(r"^\| (`.*?`) \| (.*) \|$", TABLE, re.M)
     for name in re.findall(r"`(.*?)`", names)
 }
+MARKS = {"guided_search": pytest.mark.long}
 BESIDE = ["plot", "gym", "storage"]
 # Within each folder, a part may import those that stand before it, and no others.
 LAYERS = {
@@ -33,8 +34,8 @@ LAYERS = {
 
 @pytest.fixture(scope="module")
 def cases():
-    # `sample_lqg` already takes the other parts through each transformation.
-    parts = {"planners": [jp.planners.hold_start], "fallback": None}
+    # All of a learner's parts would compile for too long. The `long` tests transform those.
+    parts = {"planners": [jp.planners.trajectory_step], "fallback": None}
     return catalogue(horizon=12, count=9, n=4, m=2, **parts)
 
 
@@ -44,7 +45,9 @@ def test_the_table_lists_every_function(cases):
     assert functions <= set(SUPPORT) == {name.split(",")[0] for name in cases}
 
 
-@pytest.mark.parametrize("name", SUPPORT)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in SUPPORT]
+)
 def test_transformations_and_full_precision(cases, name):
     case, (_, _, forward, reverse) = cases[name], SUPPORT[name]
     assert reverse == case.reverse_mode

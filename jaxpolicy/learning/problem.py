@@ -29,6 +29,8 @@ _ACTION_SIZE = 3
 # A tracker weighs an action's size as this many of a state's spreads. Less gives larger gains.
 _EFFORT = 4.0
 _PARTICLES = 16
+# With exact states, the model is far better beyond its data than its doubt says.
+_EXACT_WARINESS = 0.1
 # The cost's scale is at least this share of what a step loses by coming after an end.
 _STAKE = 0.1
 
@@ -231,7 +233,7 @@ def problem_of(
         state.progress,
         rollouts.typical_change(),
         state.caution,
-        jnp.ones_like(scale),
+        jnp.where(fitted.sensor.any(), 1, _EXACT_WARINESS).astype(scale.dtype),
         tether,
         max_kl,
         jax.random.fold_in(jax.random.key(2), state.updates),

@@ -21,6 +21,8 @@ _CENTRES = 48
 # data than the first updates have.
 _CROSSED = 14
 _RIDGES = 30
+# In a final cost, a step's cost has this many times the prior weight of any other feature.
+_LIKE_A_STEP = 10
 
 
 class FittedCost(NamedTuple):
@@ -34,36 +36,46 @@ class FittedCost(NamedTuple):
     centres: Float[Array, "P k"]
     of_step: Float[Array, " F"]
     of_next: Float[Array, " G"]
-    of_last: Float[Array, " G"]
+    per_unit: Float[Array, ""]  # 1 / the costs' standard deviation
     constant: Float[Array, ""]
+    of_last: Float[Array, " G+1"]
+    last_constant: Float[Array, ""]
 
     def stage(self, x: Array, u: Array, t: Array) -> Array:
         """The cost of one step."""
-        now = fenced_sum(_features(self.coordinates, self.centres, x, u) * self.of_step)
-        return (
-            self.constant + now + (t > 0) * fenced_sum(self.coordinates.squares(x) * self.of_next)
-        )
+        return self.constant + self._now(x, u) + (t > 0) * self._arrival(x)
 
     def final(self, x: Array) -> Array:
         """The cost of the last state."""
-        return fenced_sum(self.coordinates.squares(x) * (self.of_next + self.of_last))
+        return self.last_constant + self._arrival(x) + fenced_sum(self._last(x) * self.of_last)
+
+    def _now(self, x: Array, u: Array) -> Array:
+        return fenced_sum(_features(self.coordinates, self.centres, x, u) * self.of_step)
+
+    def _arrival(self, x: Array) -> Array:
+        return fenced_sum(self.coordinates.squares(x) * self.of_next)
+
+    def _last(self, x: Array) -> Float[Array, "... G+1"]:
+        """A rollout shows its final cost only once, but that is often a multiple of a step's."""
+        still = jnp.zeros((*x.shape[:-1], len(self.coordinates.action_size)), x.dtype)
+        usual = _LIKE_A_STEP * self.per_unit * (self._now(x, still) + self._arrival(x))
+        return jnp.concatenate([self.coordinates.squares(x), usual[..., None]], axis=-1)
 
 
 def fit_cost(rollouts: Batch, coordinates: Coordinates) -> FittedCost:
     """Regress the measured costs. The last step of a rollout may hold a bonus or a penalty."""
     states, actions, mask, costs, _ = rollouts
     centres = coordinates.state(flat(states[:, :-1])[spread_points(mask.ravel(), _CENTRES)])
-    now, following = (
-        _features(coordinates, centres, states[:, :-1], actions),
-        coordinates.squares(states[:, 1:]),
-    )
-    features = jnp.concatenate([now, following], axis=-1)
-    usual = rollouts.ordinary
-    weights, constant = _by_evidence(flat(features), costs.ravel(), usual.ravel())
+    now = _features(coordinates, centres, states[:, :-1], actions)
+    features = jnp.concatenate([now, coordinates.squares(states[:, 1:])], axis=-1)
+    usual = rollouts.ordinary.ravel()
+    weights, constant = _by_evidence(flat(features), costs.ravel(), usual)
+    per_unit = standardised(costs.reshape(-1, 1), usual)[2][0]
+    of_step, of_next = jnp.split(weights, [now.shape[-1]])
+    cost = FittedCost(coordinates, centres, of_step, of_next, per_unit, constant, of_next, constant)
     extra = costs[:, -1] - constant - fenced_sum(features[:, -1] * weights)
-    of_last = _by_evidence(following[:, -1], extra, mask[:, -1])[0]
-    split = now.shape[-1]
-    return FittedCost(coordinates, centres, weights[:split], weights[split:], of_last, constant)
+    of_last, last_constant = _by_evidence(cost._last(states[:, -1]), extra, mask[:, -1])
+    return cost._replace(of_last=of_last, last_constant=last_constant)
 
 
 def _features(coordinates: Coordinates, centres: Array, x: Array, u: Array) -> Array:
