@@ -114,8 +114,9 @@ class Settings(NamedTuple):
         if costs is not None:
             return Objective(None, limits)
         x, u = (jax.ShapeDtypeStruct((size,), dtype) for size in (n, m))
-        formula: Any = self.cost or (lambda x, u, t: 0.0), self.final_cost or (lambda x: 0.0)
-        return Objective(Formula(*traced_costs(*formula, x, u)), limits)
+        stage = (lambda x, u, t: 0 * u[0]) if self.cost is None else self.cost
+        final = (lambda x: 0 * x[0]) if self.final_cost is None else self.final_cost
+        return Objective(Formula(*traced_costs(stage, final, x, u)), limits)
 
 
 def _batch(state: LearnerState, states: Any, actions: Any, mask: Any, costs: Any) -> Batch:
