@@ -17,9 +17,9 @@ from jaxpolicy.vocabulary.status import Status, first_status
 
 # Under a cap, a step is shortened up to this many times, each time aiming at this share of the cap.
 _SHORTENINGS, _AIM = 5, 0.9
-# Of two plans that nearly tie, the nearer to the base is safer. So a plan is charged this share of
-# the progress so far for each factor of e in its divergence.
-_NOVELTY = 1e-3
+# Of two plans that nearly tie, one near the base is safer. So a plan that is over a nat away for
+# each action, under the first noise, is charged this share of the progress so far.
+_NOVELTY = 0.01
 
 
 def choose(
@@ -65,7 +65,8 @@ def _chosen(
     # The model's bias cancels in the difference between two forecasts, unless the base diverges.
     baseline = jnp.fmin(costs[0], verdict.base_cost + len(problem.base) * problem.scale)
     promises = baseline - costs[1:]
-    scores = promises - _NOVELTY * problem.progress * jnp.nan_to_num(jnp.log1p(kls[1:]))
+    far = kls[1:] * state.exploration > problem.base.k.size
+    scores = promises - far * _NOVELTY * problem.progress
     index = jnp.argmax(jnp.where(usable, scores, -jnp.inf))
 
     blown = verdict.own & (verdict.cost == jnp.inf)
