@@ -20,8 +20,8 @@ TASKS = {
 }
 
 
-def main(picture="gym_curve.png", name="Hopper-v5"):
-    (horizon, rollouts, sac), env = TASKS[name], gymnasium.make(name)
+def main(picture="gym_curve.png", task="Hopper-v5"):
+    (horizon, rollouts, sac), env = TASKS[task], gymnasium.make(task)
     state, infos = gym.learn(jax.random.key(0), env, rollouts, horizon=horizon)
     returns = [-float(info.cost) for info in infos]
     print(
@@ -34,7 +34,7 @@ def main(picture="gym_curve.png", name="Hopper-v5"):
     axes.plot(spent, np.maximum.accumulate(returns), "C0", label="jaxpolicy, best so far")
     if sac:
         axes.plot((100, 300, 500), sac, "C1o--", label="SAC, best so far")
-    axes.set(xlabel="rollouts", ylabel=f"return over {horizon} steps", title=name)
+    axes.set(xlabel="rollouts", ylabel=f"return over {horizon} steps", title=task)
     axes.legend()
     figure.savefig(picture)
     return returns

@@ -76,7 +76,7 @@ def test_reacher(run):
 
 
 def test_gym_curve(run):
-    assert run("gym_curve", name="Pendulum-v1")[-1] > -135
+    assert run("gym_curve", task="Pendulum-v1")[-1] > -135
 
 
 def test_stream_log(tmp_path):
