@@ -54,7 +54,7 @@ def test_tune_cost(run):
 
 @pytest.mark.long
 def test_seed_sweep(run):
-    assert (run("seed_sweep", seeds=3) < 0.01).all()
+    assert (run("seed_sweep") < 0.01).all()
 
 
 @pytest.mark.long

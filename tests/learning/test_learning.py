@@ -48,6 +48,24 @@ def test_it_reaches_the_optimum_in_few_rollouts_and_stays(run):
     assert np.linalg.eigvalsh(state.policy.cov).min() >= 0.0099 * PENDULUM.exploration**2
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "allowed"), [("point_mass", 5), ("arm2", 10), ("pendulum", 15), ("cartpole", 40)]
+)
+def test_each_task_keeps_its_budget_over_a_long_run(name, allowed):
+    states = [state for state, *_ in learn(TASKS[name], 0, 50)]
+    gaps = [TASKS[name].gap(state.policy) for state in states]
+    assert is_finite(states[-1]) and max(gaps[allowed // 5 - 1 :]) < 0.01
+
+
+@pytest.mark.long
+def test_the_seven_link_arm_improves_and_stays_finite():
+    states = [state for state, *_ in learn(TASKS["arm7"], 0, 20)]
+    gaps = [TASKS["arm7"].gap(state.policy) for state in states]
+    assert is_finite(states[-1]) and np.isfinite(gaps).all() and gaps[-1] < 0.45
+    assert TASKS["arm7"].gap(states[-1].best_policy) < 0.45
+
+
 def test_measured_costs_are_enough():
     assert PENDULUM.gap(learned(jp.sample_lqg(), 5, costs=measured).best_policy) < 0.01
 

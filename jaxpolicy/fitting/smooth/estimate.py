@@ -13,7 +13,7 @@ from jaxpolicy.fitting.smooth.hidden import Diagnosed, Hidden, Moves, hidden_sta
 from jaxpolicy.fitting.smooth.model import SmoothModel, embedded
 from jaxpolicy.fitting.smooth.prediction_error import Round, fit_in_rounds, with_derivatives
 from jaxpolicy.fitting.smooth.readings import Log, Transitions, before_each, flat, wrapped
-from jaxpolicy.fitting.smooth.regression import TUNING_STEPS, Rows, first_lengths, regress
+from jaxpolicy.fitting.smooth.regression import Rows
 from jaxpolicy.fitting.smooth.screening import Screened, exact_states, screened
 from jaxpolicy.foundations.numerics.products import diagonal, gram, matmul
 from jaxpolicy.foundations.transforms.lanes import all_finite, select
@@ -71,17 +71,6 @@ class Found(NamedTuple):
 def default_centres(x: Array, u: Array) -> int:
     """The number of inducing points. More follows sharper dynamics, at a quadratic cost."""
     return min(max(20 * (x.shape[-1] + u.shape[-1]), 80), 340)
-
-
-def fit_exact(x: Array, u: Array, x_next: Array, mask: Array) -> SmoothModel:
-    """The model of finite transitions that are taken as exact. It is NaN if there are none."""
-    parts = (a.reshape(1, mask.size, *a.shape[mask.ndim :]) for a in (x, u, x_next, mask))
-    rows = _rows(select(mask.reshape(1, -1), Transitions(*parts), False), ())
-    regression = regress(rows, default_centres(x, u), first_lengths(rows.inputs), TUNING_STEPS)
-    coefficients, errors = regression.with_derivatives(rows)
-    model = regression.model(coefficients, ())
-    model = replace(model, noise=_mean_square(regression.left_out(errors), mask))
-    return select(mask.any() & all_finite(model), model, jnp.nan)
 
 
 def _solve(
